@@ -1,0 +1,3 @@
+from paceline.commands import main
+
+main()

@@ -1,0 +1,121 @@
+"""The engine's settings: one table that validates `LLM`'s arguments, flags and config files alike."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+Count = Annotated[int, Meta(ge=1)]
+
+
+def _doc(text: str) -> Meta:
+    return Meta(description=text)
+
+
+class SpeculativeConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Prompt-lookup speculation: a draft is what followed the latest tokens the last time they occurred."""
+
+    method: Literal["ngram"] = "ngram"
+    num_speculative_tokens: Annotated[int, Meta(ge=1, le=15)] = 4
+    prompt_lookup_min: Annotated[int, Meta(ge=1, le=8)] = 2
+    prompt_lookup_max: Annotated[int, Meta(ge=1, le=8)] = 4
+
+    def __post_init__(self) -> None:
+        if self.prompt_lookup_min > self.prompt_lookup_max:
+            raise ValueError("prompt_lookup_min must not exceed prompt_lookup_max")
+
+
+class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Build one with `parse`: the constructor does not check types or ranges."""
+
+    model: Annotated[str, Meta(min_length=1), _doc("a Hugging Face model id, or a folder")]
+    tokenizer: Annotated[str | None, _doc("a tokenizer's id or folder, if not the model's")] = None
+    revision: Annotated[str | None, _doc("a branch, tag or commit on the hub")] = None
+    download_dir: Annotated[str | None, _doc("where downloads are cached")] = None
+    trust_remote_code: Annotated[bool, _doc("let the checkpoint's own tokenizer code run")] = False
+    skip_tokenizer_init: Annotated[bool, _doc("load no tokenizer: token ids in, token ids out")] = False
+    load_format: Annotated[Literal["auto", "dummy"], _doc("dummy makes random weights")] = "auto"
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
+        _doc("auto is the checkpoint's 16-bit type where the GPU has it, and float32 on the CPU"),
+    ] = "auto"
+    seed: Annotated[int | None, _doc("seeds the requests that have no seed of their own")] = 0
+
+    device: Annotated[Literal["auto", "cuda", "cpu"], _doc("cuda means any GPU, AMD's included")] = "auto"
+    tensor_parallel_size: Annotated[Count, _doc("workers that share the model")] = 1
+    distributed_executor_backend: Annotated[
+        Literal["ray", "uni"] | None, _doc("uni is in-process: the default for one worker with no Ray in sight")
+    ] = None
+    attention_backend: Annotated[
+        Literal["auto", "triton", "sdpa", "reference"], _doc("auto chooses by architecture")
+    ] = "auto"
+    enforce_eager: Annotated[bool, _doc("capture no graphs")] = False
+
+    num_scheduler_steps: Annotated[
+        Annotated[int, Meta(ge=1, le=256)] | Literal["auto"], _doc("decode steps a plan; auto follows a time budget")
+    ] = "auto"
+    max_model_len: Annotated[
+        Annotated[int, Meta(ge=2)] | None, _doc("most tokens of prompt and reply; by default the model's limit")
+    ] = None
+    max_num_seqs: Annotated[int, Meta(ge=1, le=4096), _doc("most requests that run at once")] = 256
+    max_num_batched_tokens: Annotated[Count | None, _doc("most tokens in one step; 8192 by default")] = None
+    max_logprobs: Annotated[int, Meta(ge=0, le=1024), _doc("most alternatives a token that a request may ask")] = 20
+    enable_chunked_prefill: Annotated[bool, _doc("spread long prompts over several steps")] = True
+    enable_prefix_caching: Annotated[bool, _doc("reuse the KV of prompts that begin alike")] = True
+    disable_sliding_window: Annotated[bool, _doc("attend in full, and cap the context at the window")] = False
+    speculative_config: Annotated[SpeculativeConfig | None, _doc("prompt-lookup speculation, as JSON")] = None
+
+    block_size: Annotated[Literal[1, 2, 4, 8, 16, 32, 64, 128, 256], _doc("tokens in a block of the KV cache")] = 16
+    gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1), _doc("share of each GPU's memory to use")] = 0.92
+    num_gpu_blocks_override: Annotated[Count | None, _doc("the KV cache's size in blocks, on any device")] = None
+
+    def __post_init__(self) -> None:
+        if self.distributed_executor_backend == "uni" and self.tensor_parallel_size > 1:
+            raise ValueError(
+                f"tensor_parallel_size={self.tensor_parallel_size} needs distributed_executor_backend='ray', not 'uni'"
+            )
+
+    @classmethod
+    def parse(cls, settings: Mapping[str, Any]) -> "EngineConfig":
+        """Raises a ValueError that names the first unknown or bad setting."""
+        for name in settings:
+            if name not in cls.__struct_fields__:
+                close = difflib.get_close_matches(str(name), cls.__struct_fields__, n=1)
+                raise ValueError(f"unknown setting {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+        plain = {name: _plain(value) for name, value in settings.items()}
+        try:
+            return msgspec.convert(plain, cls)
+        except msgspec.ValidationError as error:
+            problem, _, path = str(error).partition(" - at `$.")
+            if not path:
+                raise ValueError(problem) from None
+            name = path.rstrip("`").split(".")[0]
+            raise ValueError(f"bad setting {name}={settings[name]!r}: {problem}") from None
+
+    def token_budget(self, max_model_len: int) -> int:
+        """The most tokens that one step computes."""
+        budget = self.max_num_batched_tokens or 8192
+        if not self.enable_chunked_prefill:  # a whole prompt must fit beside every decoding row
+            budget = max(budget, max_model_len + self.num_slots)
+        return min(budget, self.num_slots * max_model_len)
+
+    @property
+    def num_slots(self) -> int:
+        """The most requests that run at once: each takes at least one token of every step."""
+        return min(self.max_num_seqs, self.max_num_batched_tokens or self.max_num_seqs)
+
+    @property
+    def num_draft_tokens(self) -> int:
+        return self.speculative_config.num_speculative_tokens if self.speculative_config else 0
+
+
+def _plain(value: Any) -> Any:
+    """Turns a path, a torch dtype or a NumPy scalar into the built-in value that it stands for."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if type(value).__module__ == "torch":
+        return str(value).removeprefix("torch.")
+    return value.item() if type(value).__module__ == "numpy" else value

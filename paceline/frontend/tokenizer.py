@@ -1,0 +1,79 @@
+"""The checkpoint's tokenizer and chat template."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from paceline.config import EngineConfig
+from paceline.sampling_params import check_text
+
+Conversation = Sequence[Mapping[str, Any]]
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")
+
+
+class Tokenizer:
+    """Safe to call from several threads. `encode` releases the interpreter lock while it works."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        from transformers import AutoTokenizer
+
+        source = config.tokenizer or config.model
+        # Given only a config, transformers builds an empty tokenizer instead of failing.
+        if Path(source).is_dir() and not any(Path(source, name).exists() for name in _TOKENIZER_FILES):
+            raise FileNotFoundError(f"{source} holds no tokenizer: set `tokenizer`, or `skip_tokenizer_init`")
+        self.transformers = AutoTokenizer.from_pretrained(
+            source,
+            revision=None if config.tokenizer else config.revision,
+            cache_dir=config.download_dir,
+            trust_remote_code=config.trust_remote_code,
+        )
+        self.eos_token_id: int | None = self.transformers.eos_token_id
+        self._fast = getattr(self.transformers, "backend_tokenizer", None)
+        if self._fast is not None:
+            self._fast.no_truncation()
+            self._fast.no_padding()
+        self._anchor = self.encode("a", add_special_tokens=False)
+        self._anchor_text = self.decode(self._anchor)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        check_text("the prompt", text)
+        if self._fast is None:
+            return self.transformers.encode(text, add_special_tokens=add_special_tokens)
+        return self._fast.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def decode(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
+        return (self._fast or self.transformers).decode(token_ids, skip_special_tokens=skip_special_tokens)
+
+    def decode_piece(self, token_id: int) -> str:
+        """One token's text in mid-sentence: on its own, SentencePiece would drop its leading space."""
+        return self.decode([*self._anchor, token_id])[len(self._anchor_text) :]
+
+    def render_chat(self, messages: Conversation, **template_arguments: Any) -> str:
+        """The prompt for a conversation. It has its special tokens already: encode it without adding any."""
+        if not isinstance(messages, Sequence) or isinstance(messages, str) or not messages:
+            raise ValueError("messages must be a list with at least one message")
+        if not (template_arguments.get("chat_template") or self.transformers.chat_template):
+            raise ValueError("the tokenizer has no chat template: give `chat_template`, or use a plain prompt")
+        plain = [_plain_message(index, message) for index, message in enumerate(messages)]
+        try:
+            return self.transformers.apply_chat_template(plain, tokenize=False, **template_arguments)
+        except (jinja2.TemplateError, TypeError) as error:
+            raise ValueError(f"the chat template refused the messages: {error}") from None
+
+
+def _plain_message(index: int, message: Any) -> dict[str, Any]:
+    """Joins content that is given as a list of text parts."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise ValueError(f"messages[{index}] must be an object with a role")
+    content = message.get("content")
+    if isinstance(content, list):
+        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
+            raise ValueError(f"messages[{index}].content may hold text parts only")
+        content = "\n".join(part["text"] for part in content)
+    elif content is None and message["role"] == "assistant":
+        content = ""
+    if not isinstance(content, str):
+        raise ValueError(f"messages[{index}].content must be a string or a list of text parts")
+    return {**message, "content": content}

@@ -1,0 +1,136 @@
+"""Every message between the front end, the driver and the workers.
+
+    front end ──Request──▶ driver ──Plan──▶ workers
+              ◀──Output───        ◀──StepResult──
+
+All arrays are one-dimensional int32. Messages travel as MessagePack, never as pickles.
+"""
+
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from paceline.sampling_params import SamplingParams
+
+MAX_STOP_IDS = 128
+MAX_SPECULATIVE_TOKENS = 128  # beyond this a step is no longer bound by memory, and drafts stop being free
+NO_TOKEN = -1
+RUNNING, STOPPED, EXHAUSTED = 0, 1, 2  # a slot's status; the last two are the finish reasons "stop" and "length"
+
+
+class EngineInfo(Struct, frozen=True):
+    """What the workers found and settled on at start-up."""
+
+    vocab_size: int
+    eos_token_ids: list[int]
+    max_model_len: int
+    num_blocks: int
+    description: str  # the device, the attention backends and why they were chosen
+
+
+class Request(Struct, frozen=True):
+    """One sample of one prompt, validated by the front end. `id` is unique among a driver's unfinished requests."""
+
+    id: int
+    prompt: list[int]
+    params: SamplingParams
+    stop_ids: list[int] = []  # the request's own and, unless ignored, the model's EOS ids
+    sample_index: int = 0
+    priority: int = 0  # lower runs first
+    cache_salt: str | None = None
+
+
+class TokenLogprobs(Struct, frozen=True, array_like=True):
+    logprob: float
+    rank: int
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+class Finish(Struct, frozen=True):
+    """A request's end. "invalid" blames the request and "error" the engine; both come with a message."""
+
+    id: int
+    reason: Literal["stop", "length", "invalid", "error"]
+    message: str = ""
+
+
+class Output(Struct):
+    """What one step confirmed. Request `ids[i]` gained `tokens[i]`; under speculation an id may repeat."""
+
+    ids: list[int] = []
+    tokens: list[int] = []
+    logprobs: dict[int, TokenLogprobs] = {}  # by index into `tokens`
+    prompt_logprobs: dict[int, list[TokenLogprobs]] = {}  # by request id: the next prompt tokens, from the second on
+    num_cached_tokens: dict[int, int] = {}  # by request id, once, if its prompt hit the prefix cache
+    finishes: list[Finish] = []
+
+
+class Admission(Struct, frozen=True):
+    """All that a slot must know of the request that now owns it."""
+
+    slot: int
+    tokens: np.ndarray  # the prompt and, on resuming, the output so far
+    num_prompt_tokens: int
+    computed: int
+    max_length: int
+    noise_key: int  # 64 bits, from the seed and the sample index
+    stop_ids: list[int]
+    params: SamplingParams
+    masked: bool = False  # each of its tokens is drawn under a mask from `Plan.masks`
+
+
+class PromptScoring(Struct, frozen=True):
+    """Asks for the logprobs of `count` prompt tokens of a row, from `position` on."""
+
+    row: int
+    position: int
+    count: int
+    num_top: int
+
+
+class Plan(Struct, frozen=True):
+    """Table updates, then `num_steps` steps over a list of rows. Rows that compute one token come first.
+
+    A row is live while its slot is RUNNING and has computed fewer than `limits[row]` tokens.
+    """
+
+    id: int
+    admissions: list[Admission]
+    block_slots: np.ndarray  # block_table[block_slots[i], block_indices[i]] = block_ids[i]
+    block_indices: np.ndarray
+    block_ids: np.ndarray
+    slots: np.ndarray
+    positions: np.ndarray  # tokens computed before the plan: exact for a prefill, an upper bound for a decode
+    counts: np.ndarray  # tokens of the first step
+    limits: np.ndarray
+    num_steps: int
+    num_draft_tokens: int = 0  # above zero only when every row decodes
+    logprob_rows: list[int] = []
+    num_top_logprobs: int = 0
+    scorings: list[PromptScoring] = []
+    masks: dict[int, bytes] = {}  # by slot: one bit a token, little-endian, set where the token is allowed
+
+
+class StepResult(Struct, frozen=True):
+    """`tokens` is [rows, 1 + num_draft_tokens], flattened and padded with NO_TOKEN."""
+
+    plan_id: int
+    step: int
+    tokens: np.ndarray
+    statuses: np.ndarray
+    duration_s: float
+    num_drafted: int = 0
+    logprobs: dict[int, TokenLogprobs] = {}  # by index into `tokens`
+    prompt_logprobs: list[list[TokenLogprobs]] = []  # one list for each of the plan's scorings
+    compiles_after_warmup: int = 0
+
+
+def encode(message: Any) -> bytes:
+    return msgspec.msgpack.encode(message, enc_hook=lambda array: np.ascontiguousarray(array, np.int32).data)
+
+
+def decoder(kind: Any) -> msgspec.msgpack.Decoder:
+    return msgspec.msgpack.Decoder(kind, dec_hook=lambda _, data: np.frombuffer(data, np.int32))

@@ -1,0 +1,124 @@
+"""How one prompt is continued. What depends on the model, such as token ids, is checked by the front end."""
+
+import math
+from collections.abc import Iterable, Mapping
+from numbers import Integral, Real
+from typing import Any
+
+from msgspec import Struct
+
+_INT32_MAX = 2**31 - 1
+_GREEDY_BELOW = 1e-5
+
+
+class SamplingParams(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """vLLM's sampling fields, with vLLM's defaults. A bad value raises a ValueError that names its field."""
+
+    n: int = 1
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] | None = None
+    min_tokens: int = 0
+    max_tokens: int | None = 16
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    skip_special_tokens: bool = True
+    detokenize: bool = True
+
+    def __post_init__(self) -> None:
+        self._check_numbers()
+        self._check_lengths()
+        self._check_collections()
+        for name in ("include_stop_str_in_output", "ignore_eos", "skip_special_tokens", "detokenize"):
+            if not isinstance(getattr(self, name), bool):
+                raise ValueError(f"{name} must be true or false, not {getattr(self, name)!r}")
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < _GREEDY_BELOW
+
+    def _check_numbers(self) -> None:
+        self.n = check_integer("n", self.n, 1)
+        self.top_k = check_integer("top_k", self.top_k, -1)
+        self.temperature = _real("temperature", self.temperature, 0, 1e6)
+        self.top_p = _real("top_p", self.top_p, 0, 1, above=True)
+        self.min_p = _real("min_p", self.min_p, 0, 1)
+        self.presence_penalty = _real("presence_penalty", self.presence_penalty, -2, 2)
+        self.frequency_penalty = _real("frequency_penalty", self.frequency_penalty, -2, 2)
+        self.repetition_penalty = _real("repetition_penalty", self.repetition_penalty, 1e-6, 1e6)
+        if self.seed is not None:
+            self.seed = check_integer("seed", self.seed, -(2**63), 2**63 - 1)
+        if self.logprobs is not None:
+            self.logprobs = check_integer("logprobs", self.logprobs, 0)
+        if self.prompt_logprobs is not None:
+            self.prompt_logprobs = check_integer("prompt_logprobs", self.prompt_logprobs, 0)
+
+    def _check_lengths(self) -> None:
+        self.min_tokens = check_integer("min_tokens", self.min_tokens, 0)
+        if self.max_tokens is not None:
+            # Asking for no token makes sense only to score the prompt.
+            self.max_tokens = check_integer("max_tokens", self.max_tokens, 1 if self.prompt_logprobs is None else 0)
+            if self.min_tokens > self.max_tokens:
+                raise ValueError(f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens})")
+
+    def _check_collections(self) -> None:
+        if self.stop is not None:
+            self.stop = [self.stop] if isinstance(self.stop, str) else _listed("stop", self.stop)
+            if not all(isinstance(text, str) and text for text in self.stop):
+                raise ValueError("stop must hold strings that are not empty")
+            for text in self.stop:
+                check_text("stop", text)
+            if self.stop and not self.detokenize:
+                raise ValueError("stop strings need detokenize=True")
+        if self.stop_token_ids is not None:
+            ids = _listed("stop_token_ids", self.stop_token_ids)
+            self.stop_token_ids = [check_integer("each of stop_token_ids", token, 0) for token in ids]
+        if self.logit_bias is not None:
+            if not isinstance(self.logit_bias, Mapping):
+                raise ValueError("logit_bias must map token ids to numbers")
+            self.logit_bias = {
+                _bias_key(token): _real("each value of logit_bias", bias, -100, 100)
+                for token, bias in self.logit_bias.items()
+            }
+
+
+def check_integer(name: str, value: Any, low: int, high: int = _INT32_MAX) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise ValueError(f"{name} must be an integer from {low} to {high}, not {value!r}")
+    return int(value)
+
+
+def check_text(name: str, text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{name} is not valid Unicode: it has a lone surrogate at index {error.start}") from None
+
+
+def _real(name: str, value: Any, low: float, high: float, above: bool = False) -> float:
+    number: Any = value if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    if not low <= number <= high or (above and number == low):
+        raise ValueError(f"{name} must be a number in {'(' if above else '['}{low:g}, {high:g}], not {value!r}")
+    return float(number)
+
+
+def _listed(name: str, values: Any) -> list[Any]:
+    if not isinstance(values, Iterable):
+        raise ValueError(f"{name} must be a list, not {values!r}")
+    return list(values)
+
+
+def _bias_key(token: Any) -> int:
+    """JSON objects have only strings for keys."""
+    number = int(token) if isinstance(token, str) and token.isdecimal() else token
+    return check_integer("each key of logit_bias", number, 0)

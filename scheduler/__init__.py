@@ -1,0 +1,1 @@
+"""Decides what every step computes. Plain Python and NumPy: no torch, Ray or ZeroMQ."""

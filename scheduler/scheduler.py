@@ -1,0 +1,189 @@
+"""Takes requests in, hands plans out, and turns step results into confirmed output."""
+
+import hashlib
+import itertools
+import random
+from collections import Counter, deque
+from typing import NamedTuple
+
+import numpy as np
+
+from paceline.config import EngineConfig
+from paceline.protocol import NO_TOKEN, STOPPED, EngineInfo, Finish, Output, Plan, Request, StepResult
+from paceline.scheduler.blocks import BlockPool
+from paceline.scheduler.planner import Planner
+from paceline.scheduler.requests import Guide, RequestState, WaitingQueue
+from paceline.scheduler.slots import Slots
+from paceline.scheduler.windows import Windows
+
+PLANS_IN_FLIGHT = 2
+COUNTERS = ("steps", "plans", "preemptions", "prompt_tokens", "prefix_hit_tokens", "generated_tokens")
+DRAFT_COUNTERS = ("draft_tokens", "accepted_draft_tokens")
+
+
+class _Flight(NamedTuple):
+    plan: Plan
+    tenancies: np.ndarray  # of the plan's slots when it was made: a row whose slot has changed hands is ignored
+    prefills: bool
+
+
+class Scheduler:
+    """Results must be committed in the order of their plans and steps."""
+
+    def __init__(self, config: EngineConfig, info: EngineInfo, offline: bool) -> None:
+        self._config = config
+        self._offline = offline
+        self._seeds = random.Random(config.seed)
+        self._arrivals = itertools.count()
+        self._counters = Counter(dict.fromkeys(COUNTERS + DRAFT_COUNTERS, 0))
+        self._waiting = WaitingQueue()
+        self._windows = Windows(config)
+        self._flights: deque[_Flight] = deque()
+        self._cache_hits: dict[int, int] = {}
+        self._attach(info)
+
+    def _attach(self, info: EngineInfo) -> None:
+        config, pool = self._config, BlockPool(info.num_blocks)
+        self._max_model_len = info.max_model_len
+        self._slots = Slots(config.num_slots, info.max_model_len, pool, config.block_size, config.enable_prefix_caching)
+        self._planner = Planner(config, info.max_model_len, self._slots, self._waiting, self._windows)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting or self._slots.states or self._flights)
+
+    @property
+    def awaits_results(self) -> bool:
+        return bool(self._flights)
+
+    def new_state(self, request: Request, guide: Guide | None = None) -> RequestState:
+        """Fixes a request's place in the order of arrival, and its seed."""
+        params, num_prompt_tokens = request.params, len(request.prompt)
+        seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
+        digest = hashlib.sha256(f"{seed} {request.sample_index}".encode()).digest()
+        room = self._max_model_len - num_prompt_tokens
+        # A request that only scores its prompt also samples once; the front end drops that token.
+        num_new_tokens = max(1, room if params.max_tokens is None else min(room, params.max_tokens))
+        return RequestState(
+            request=request,
+            order=(request.priority, next(self._arrivals)),
+            noise_key=int.from_bytes(digest[:8], "little"),
+            max_length=num_prompt_tokens + num_new_tokens,
+            tokens=np.array(request.prompt, np.int32),
+            guide=guide,
+        )
+
+    def add(self, state: RequestState) -> None:
+        self._waiting.push(state)
+
+    def abort(self, request_id: int) -> None:
+        """Does nothing for a request that has already finished."""
+        if (slot := self._slots.slot_of.get(request_id)) is not None:
+            self._slots.release(slot)
+        self._waiting.remove(request_id)
+        self._cache_hits.pop(request_id, None)
+
+    def plan(self) -> Plan | None:
+        """The next plan, which must then be sent, or None if there is none to send yet."""
+        if len(self._flights) >= PLANS_IN_FLIGHT:
+            return None
+        plan = self._planner.plan(self._counters["plans"], drained=not self._flights, offline=self._offline)
+        if plan is None:
+            return None
+        for admission in plan.admissions:
+            state = self._slots.states[admission.slot]
+            if not state.started:
+                state.started = True
+                self._counters.update(prompt_tokens=admission.num_prompt_tokens, prefix_hit_tokens=admission.computed)
+                if admission.computed:
+                    self._cache_hits[state.request.id] = admission.computed
+        self._counters.update(plans=1, steps=plan.num_steps)
+        self._flights.append(_Flight(plan, self._slots.tenancies[plan.slots], bool(plan.counts[-1] > 1)))
+        return plan
+
+    def commit(self, result: StepResult) -> Output:
+        table, flight = self._slots, self._flights[0]
+        plan = flight.plan
+        owned = table.tenancies[plan.slots] == flight.tenancies
+        sampled = result.tokens.reshape(len(owned), -1)
+        rows, columns = np.nonzero((sampled != NO_TOKEN) & owned[:, None])
+        slots, tokens = plan.slots[rows], sampled[rows, columns]
+        table.tokens[slots, table.length[slots] + columns] = tokens
+        table.length += np.bincount(slots, minlength=len(table.length))
+
+        output = Output(table.request_ids[slots].tolist(), tokens.tolist(), num_cached_tokens=self._cache_hits)
+        self._cache_hits = {}
+        if result.logprobs:
+            cells = enumerate((rows * sampled.shape[1] + columns).tolist())
+            output.logprobs = {index: result.logprobs[cell] for index, cell in cells if cell in result.logprobs}
+        if result.prompt_logprobs:
+            self._commit_scores(plan, result, owned, output)
+        for row in np.flatnonzero(result.statuses * owned).tolist():
+            request_id = table.release(int(plan.slots[row])).request.id
+            output.finishes.append(Finish(request_id, "stop" if result.statuses[row] == STOPPED else "length"))
+        if plan.masks:
+            self._advance_guides(slots, tokens, output)
+        self._record_step(flight, result, len(tokens), len(tokens) - int(np.count_nonzero(columns)))
+        if result.step == plan.num_steps - 1:
+            self._retire()
+        return output
+
+    def restart(self, info: EngineInfo) -> tuple[list[RequestState], list[RequestState]]:
+        """Starts over on new workers with an empty cache.
+
+        Returns, for the caller to add again, the requests of the plans that were in flight, and all others.
+        """
+        table = self._slots
+        involved = {
+            slot
+            for plan, tenancies, _ in self._flights
+            for slot in plan.slots[table.tenancies[plan.slots] == tenancies].tolist()
+        }
+        suspects = [table.release(slot) for slot in sorted(involved)]
+        others = [table.release(slot) for slot in list(table.states)] + self._waiting.take_all()
+        self._flights.clear()
+        self._counters["preemptions"] += self._planner.num_preemptions
+        self._attach(info)
+        return suspects, others
+
+    def stats(self) -> dict[str, int]:
+        return {
+            **self._counters,
+            "preemptions": self._counters["preemptions"] + self._planner.num_preemptions,
+            "running": len(self._slots.states),
+            "waiting": len(self._waiting),
+            "free_blocks": self._slots.pool.num_free,
+            "total_blocks": self._slots.pool.num_blocks,
+        }
+
+    def _commit_scores(self, plan: Plan, result: StepResult, owned: np.ndarray, output: Output) -> None:
+        for scoring, scores in zip(plan.scorings, result.prompt_logprobs, strict=True):
+            if owned[scoring.row]:
+                state = self._slots.states[int(plan.slots[scoring.row])]
+                state.num_scored += len(scores)
+                output.prompt_logprobs[state.request.id] = scores
+
+    def _advance_guides(self, slots: np.ndarray, tokens: np.ndarray, output: Output) -> None:
+        guided = self._slots.guided[slots]
+        for slot, token in zip(slots[guided].tolist(), tokens[guided].tolist(), strict=True):
+            state = self._slots.states.get(slot)
+            if state is not None and state.guide is not None and (problem := state.guide.accept(token)):
+                self._slots.release(slot)
+                output.finishes.append(Finish(state.request.id, "invalid", problem))
+
+    def _record_step(self, flight: _Flight, result: StepResult, num_tokens: int, num_rows: int) -> None:
+        self._counters["generated_tokens"] += num_tokens
+        self._counters["draft_tokens"] += result.num_drafted
+        self._counters["accepted_draft_tokens"] += num_tokens - num_rows
+        if num_rows and (result.step > 0 or not flight.prefills):
+            self._windows.record_step(result.duration_s, flight.plan.num_draft_tokens > 0, num_tokens / num_rows)
+
+    def _retire(self) -> None:
+        self._flights.popleft()
+        if self._config.num_draft_tokens:
+            # `planned` counted on every draft being accepted. Pull it back to what is still possible.
+            table = self._slots
+            reach = sum(plan.num_steps * (1 + plan.num_draft_tokens) for plan, _, _ in self._flights)
+            np.minimum(
+                table.planned, table.length - 1 + reach, out=table.planned, where=table.length > table.admitted_length
+            )

@@ -1,0 +1,48 @@
+"""Sizes a window, the steps of one plan, from what steps have cost and drafts have gained."""
+
+from paceline.config import EngineConfig
+from paceline.protocol import MAX_SPECULATIVE_TOKENS
+
+MAX_STEPS = 16
+OPEN_BUDGET_S = 0.005  # an arrival waits for up to two windows
+CLOSED_BUDGET_S = 0.040  # nobody can be admitted: this only bounds the steps that run empty after an early stop
+PROBE_INTERVAL_STEPS = 32
+PROBE_STEPS = 2
+
+
+class Windows:
+    def __init__(self, config: EngineConfig) -> None:
+        self._fixed_steps = None if config.num_scheduler_steps == "auto" else config.num_scheduler_steps
+        self._max_draft_tokens = config.num_draft_tokens
+        self._max_tokens = min(MAX_SPECULATIVE_TOKENS, config.max_num_batched_tokens or MAX_SPECULATIVE_TOKENS)
+        self._step_s: dict[bool, float] = {}  # by whether the step verified drafts
+        self._tokens_per_row = 1.0 + config.num_draft_tokens
+        self._steps_since_draft = 0
+
+    def num_draft_tokens(self, num_rows: int) -> int:
+        """Drafts while that pays, and now and then to learn whether it would."""
+        if num_rows * (1 + self._max_draft_tokens) > self._max_tokens:
+            return 0
+        probing = self._steps_since_draft >= PROBE_INTERVAL_STEPS
+        return self._max_draft_tokens if probing or self._drafts_pay() else 0
+
+    def num_steps(self, open_to_arrivals: bool, drafting: bool) -> int:
+        if self._fixed_steps is not None:
+            return self._fixed_steps
+        budget_s = OPEN_BUDGET_S if open_to_arrivals else CLOSED_BUDGET_S
+        most = PROBE_STEPS if drafting and not self._drafts_pay() else MAX_STEPS
+        return max(1, min(most, int(budget_s / self._step_s.get(drafting, budget_s))))
+
+    def record_plan(self, num_steps: int, drafting: bool) -> None:
+        self._steps_since_draft = 0 if drafting else self._steps_since_draft + num_steps
+
+    def record_step(self, duration_s: float, drafting: bool, tokens_per_row: float) -> None:
+        """Takes in a step in which every row decoded."""
+        duration_s = max(duration_s, 1e-6)
+        self._step_s[drafting] = 0.75 * self._step_s.get(drafting, duration_s) + 0.25 * duration_s
+        if drafting:
+            self._tokens_per_row = 0.85 * self._tokens_per_row + 0.15 * tokens_per_row
+
+    def _drafts_pay(self) -> bool:
+        cost = self._step_s[True] / self._step_s[False] if len(self._step_s) == 2 else 1.25
+        return self._tokens_per_row > min(max(cost, 1.02), 0.5 * (2 + self._max_draft_tokens))
