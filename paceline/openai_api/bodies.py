@@ -1,0 +1,51 @@
+"""Reads JSON request bodies. Every error is an ApiError that names the field where there is one."""
+
+import codecs
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import msgspec
+
+from paceline.openai_api.errors import ApiError
+
+T = TypeVar("T")
+
+
+def decode_body(data: bytes) -> dict[str, Any]:
+    try:
+        body = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8))
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        if field := _field_with_lone_surrogate(data):
+            raise ApiError(f"{field} is not valid Unicode: it has a lone surrogate", param=field) from None
+        raise ApiError(f"the body is not valid JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise ApiError("the body must be a JSON object")
+    return body
+
+
+def read_fields(body: Mapping[str, Any], kind: type[T]) -> T:
+    """A field that is null counts as absent."""
+    try:
+        return msgspec.convert({name: value for name, value in body.items() if value is not None}, kind)
+    except msgspec.ValidationError as error:
+        problem, _, path = str(error).partition(" - at `$.")
+        if path := path.rstrip("`"):
+            raise ApiError(f"{path}: {problem}", param=re.split(r"[.\[]", path)[0]) from None
+        field = re.search("field `(.*)`", problem)
+        raise ApiError(problem.replace("Object", "the request", 1), param=field[1] if field else None) from None
+
+
+def _field_with_lone_surrogate(data: bytes) -> str | None:
+    """msgspec refuses one without saying where it is. The standard library lets it through."""
+    try:
+        body = json.loads(data)
+    except (ValueError, RecursionError):
+        return None
+    for name, value in body.items() if isinstance(body, dict) else ():
+        try:
+            json.dumps(value, ensure_ascii=False).encode()
+        except UnicodeEncodeError:
+            return name.encode(errors="replace").decode()
+    return None
