@@ -1,0 +1,7 @@
+apiVersion: v2
+name: paceline
+description: Serves a model with Paceline on AMD GPUs, as a KubeRay RayJob
+type: application
+version: 0.1.0
+appVersion: "0.1.0"
+kubeVersion: ">=1.27.0-0"

@@ -1,0 +1,28 @@
+{{/* Deals the GPUs out to equal pods, so that a tensor-parallel group lies within one pod or fills several. */}}
+{{- define "paceline.gpusPerPod" -}}
+{{- $group := int .Values.tensorParallelSize }}
+{{- $total := mul $group (int .Values.dataParallelSize) }}
+{{- $perPod := min $total (int .Values.gpusPerNode) }}
+{{- if or (mod $total $perPod) (and (mod $group $perPod) (mod $perPod $group)) }}
+{{- fail (printf "gpusPerNode=%d cannot hold %d group(s) of tensorParallelSize=%d evenly: it must divide the %d GPUs, and be a multiple or a divisor of tensorParallelSize" $perPod (int .Values.dataParallelSize) $group $total) }}
+{{- end }}
+{{- $perPod }}
+{{- end }}
+
+{{- define "paceline.numWorkerPods" -}}
+{{- div (mul .Values.tensorParallelSize .Values.dataParallelSize) (include "paceline.gpusPerPod" .) }}
+{{- end }}
+
+{{- define "paceline.workerResources" -}}
+{{- $gpus := int (include "paceline.gpusPerPod" .) }}
+{{- $name := .Values.worker.gpuResourceName }}
+{{- $memory := printf "%dGi" (mul 16 (add1 $gpus)) }}
+{{- $default := dict "requests" (dict "cpu" (mul 2 (add1 $gpus)) "memory" $memory) "limits" (dict "memory" $memory) }}
+{{- $resources := .Values.worker.resources | default $default | deepCopy }}
+{{- range $resources }}
+{{- if hasKey . $name }}
+{{- fail (printf "worker.resources must not set %s: it follows from gpusPerNode and the parallel sizes" $name) }}
+{{- end }}
+{{- end }}
+{{- toYaml (merge $resources (dict "limits" (dict $name $gpus))) }}
+{{- end }}
