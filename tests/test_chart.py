@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ import pytest
 import yaml
 
 from paceline import __version__
+from tests.ray_cluster import wait_until
 
 DEPLOY = Path(__file__).parents[1] / "deploy"
 CHART = DEPLOY / "helm" / "paceline"
@@ -60,6 +62,10 @@ def head_of(job):
 def workers_of(job):
     (group,) = job["spec"]["rayClusterSpec"]["workerGroupSpecs"]
     return group
+
+
+def stop_hook(job):
+    return head_of(job)["spec"]["containers"][0]["lifecycle"]["preStop"]["exec"]["command"]
 
 
 def variables(pod, secret=None):
@@ -128,14 +134,18 @@ def test_an_impossible_combination_fails_at_render_time(values, cause):
     assert cause in result.stderr
 
 
+def stand_in(folder, script):
+    """An environment in which `paceline` is the script."""
+    (folder / "paceline").write_text(f"#!{sys.executable}\n{script}")
+    (folder / "paceline").chmod(0o755)
+    return {"PATH": f"{folder}:{os.environ['PATH']}", "TMPDIR": str(folder)}
+
+
 @needs_helm
 def test_values_reach_the_entrypoint_as_text_and_a_clean_exit_fails_the_job(tmp_path):
-    stand_in = tmp_path / "paceline"
-    stand_in.write_text(f"#!{sys.executable}\nimport json, sys\nprint(json.dumps(sys.argv[1:]))")
-    stand_in.chmod(0o755)
     text = 'it\'s "a" $HOME $(echo b) `echo c` \\n\n; é & {{ d }} # *'
     settings = {
-        "served_model_name": f"-{text}",
+        "served_model_name": [f"-{text}", "alias"],
         "max_model_len": 2_000_000,
         "gpu_memory_utilization": 0.5,
         "enforce_eager": True,
@@ -144,19 +154,40 @@ def test_values_reach_the_entrypoint_as_text_and_a_clean_exit_fails_the_job(tmp_
         "revision": None,
     }
     entrypoint = render(model=text, settings=settings)["RayJob"]["spec"]["entrypoint"]
-    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "TMPDIR": str(tmp_path)}
+    env = stand_in(tmp_path, "import json, sys; print(json.dumps(sys.argv[1:]))")
     result = subprocess.run(entrypoint, shell=True, env=env, capture_output=True, text=True)
     words = json.loads(result.stdout)
     assert words[:2] == ["serve", text]
-    assert words[-6:] == [
+    assert words[-7:] == [
         "--no-enable-prefix-caching",
         "--enforce-eager",
         "--gpu-memory-utilization=0.5",
         "--max-model-len=2000000",
         f"--served-model-name=-{text}",
+        "--served-model-name=alias",
         '--speculative-config={"method":"ngram"}',
     ]
     assert result.returncode == 1
+
+
+@needs_helm
+def test_the_hook_does_not_signal_a_server_that_ray_is_stopping(tmp_path):
+    job, pid_file = render()["RayJob"], tmp_path / "paceline.pid"
+    server = """
+import signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+print("serving", flush=True)
+signal.sigwait([signal.SIGTERM])
+print("hurried" if signal.sigtimedwait([signal.SIGTERM], 2) else "drained")
+"""
+    env, entrypoint = stand_in(tmp_path, server), job["spec"]["entrypoint"]
+    with subprocess.Popen(entrypoint, shell=True, env=env, stdout=subprocess.PIPE, start_new_session=True) as shell:
+        shell.stdout.readline()
+        wait_until(lambda: pid_file.exists() and pid_file.read_text(), "the pid file")
+        os.killpg(shell.pid, signal.SIGTERM)
+        wait_until(lambda: not pid_file.read_text(), "the entrypoint to note the signal")
+        subprocess.run(stop_hook(job), env=env, check=True)
+        assert shell.stdout.read() == b"drained\n"
 
 
 @needs_helm

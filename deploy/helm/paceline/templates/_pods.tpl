@@ -90,7 +90,7 @@ spec:
       lifecycle:
         preStop:
           exec:
-            command: [sh, -c, {{ include "paceline.drain" . | toJson }}]
+            command: [sh, -c, {{ include "paceline.drain" . | quote }}]
     # Ray writes a job's output to a file. This brings it to `kubectl logs`.
     - name: log
       {{- include "paceline.image" . | nindent 6 }}
