@@ -30,6 +30,8 @@ SAVED = {
     "CRLF": CLEAN.replace("\n", "\r\n").encode(),
     "CR": CLEAN.replace("\n", "\r").encode(),
     "blank lines": ("\n" + CLEAN.replace("\n", "\n \t\n")).encode(),
+    "commas": CLEAN.replace("\n", ",\n").encode(),
+    "whole numbers with a point": CLEAN.replace("[1, 2]", "[1.0, 2e0]").encode(),
     "no last newline": CLEAN.rstrip("\n").encode(),
     "UTF-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
     "UTF-16 with no mark": CLEAN.encode("utf-16-be"),

@@ -18,6 +18,15 @@ _SEPARATORS = re.compile(r"[\s,]*")
 _LONGEST_WORD = 16  # a value that a chunk's end cuts short fails within this many characters of it, or as a string
 
 
+def _number(text: str) -> float:
+    """A table with gaps in a column of integers exports 20 as 20.0."""
+    value = float(text)
+    return int(value) if value.is_integer() and abs(value) < 2**53 else value
+
+
+_DECODER = json.JSONDecoder(parse_float=_number)
+
+
 class Row(Struct, frozen=True):
     """A JSON value and the line on which it starts. If there is a `problem`, `value` is what could be read."""
 
@@ -67,10 +76,10 @@ def _version(status: os.stat_result) -> tuple[int, int]:
 
 def _lines(text: TextIO) -> Iterator[Row]:
     for number, raw in enumerate(text, 1):
-        # Files that were joined with `cat` have byte-order marks in the middle.
-        if line := raw.lstrip("\ufeff").strip():
+        # Files that were joined with `cat` have byte-order marks in the middle, and lines cut from an array commas.
+        if line := raw.lstrip("\ufeff").strip().removesuffix(","):
             try:
-                yield _checked(number, json.loads(line))
+                yield _checked(number, _DECODER.decode(line))
             except json.JSONDecodeError as error:
                 yield Row(number, line, f"the row is not valid JSON: {error.msg}: column {error.colno}")
             except (ValueError, RecursionError) as error:
@@ -79,7 +88,7 @@ def _lines(text: TextIO) -> Iterator[Row]:
 
 def _values(text: TextIO, is_array: bool) -> Iterator[Row]:
     """Values that may span lines. After a syntax error there is no telling where the next begins, so it is fatal."""
-    buffer, line, decoder = text.read(_CHUNK_CHARS), 1, json.JSONDecoder()
+    buffer, line = text.read(_CHUNK_CHARS), 1
     counted = 0  # the position in the buffer that `line` describes
     position, is_open, at_end = buffer.index("[") + 1 if is_array else 0, is_array, False
     while True:
@@ -93,7 +102,7 @@ def _values(text: TextIO, is_array: bool) -> Iterator[Row]:
                 raise ValueError(f"line {line}: the file ends before its array does")
             return
         try:
-            value, end = decoder.raw_decode(buffer, position)
+            value, end = _DECODER.raw_decode(buffer, position)
         except json.JSONDecodeError as error:
             if at_end or (error.pos + _LONGEST_WORD < len(buffer) and not error.msg.startswith("Unterminated")):
                 line += buffer.count("\n", position, error.pos)

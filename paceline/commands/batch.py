@@ -29,5 +29,5 @@ def run(arguments: argparse.Namespace) -> None:
             from paceline.batch.job import run_job
 
             run_job(config, source, output)
-    level = logging.WARNING if output.num_errors else logging.INFO
+    level = logging.WARNING if output.num_errors or not output.num_rows else logging.INFO
     logger.log(level, "%s has %d rows, of which %d are errors", arguments.output, output.num_rows, output.num_errors)
