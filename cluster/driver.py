@@ -1,48 +1,140 @@
-"""The driver's loop: keeps a group of workers supplied with plans, and commits what comes back."""
+"""The driver's loop: keeps a group of workers supplied with plans, commits what comes back, and rebuilds the group
+when it fails. Requests resume from their confirmed tokens, so a failure loses and repeats nothing.
+"""
 
 import logging
+import threading
+import time
+from concurrent.futures import Future, wait
 
-from paceline.cluster.group import start_group
+from paceline.cluster.connection import cluster_in_sight
+from paceline.cluster.group import Group, GroupFailure
+from paceline.cluster.quarantine import Quarantine
 from paceline.config import EngineConfig
+from paceline.errors import EngineError
 from paceline.protocol import Output, Request
 from paceline.scheduler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 
 
+def start_group(config: EngineConfig) -> Group:
+    """Each kind of group is imported only when chosen: one needs no Ray, and the other's driver no torch."""
+    backend = config.distributed_executor_backend
+    if backend == "uni" or (backend is None and config.tensor_parallel_size == 1 and not cluster_in_sight()):
+        from paceline.cluster.local_group import LocalGroup
+
+        return LocalGroup(config)
+    from paceline.cluster.ray_group import RayGroup
+
+    return RayGroup(config)
+
+
 class Driver:
     """Not thread-safe. `offline` promises that no request arrives while others run, which allows longer windows."""
 
     def __init__(self, config: EngineConfig, offline: bool) -> None:
+        self._config = config
         self._group = start_group(config)
         self.info = self._group.info
         self._scheduler = Scheduler(config, self.info, offline)
+        self._quarantine = Quarantine(config, self._scheduler)
         self._compiles_after_warmup = 0
+        self._num_restarts = 0
+        self._recent_restarts: list[float] = []
+        self._rebuild: Future[None] | None = None
+        self._fatal_error: str | None = None
         logger.info("%s", self.info.description)
+
+    @property
+    def ready(self) -> bool:
+        """False from the `step` that finds the group broken to the one that finds it rebuilt."""
+        return self._rebuild is None and self._fatal_error is None
 
     @property
     def busy(self) -> bool:
         """Whether `step` has work to do or results to collect."""
-        return self._scheduler.busy
+        return self._scheduler.busy or bool(self._quarantine)
 
     def add(self, request: Request) -> None:
-        self._scheduler.add(self._scheduler.new_state(request))
+        self._quarantine.add(self._scheduler.new_state(request))
 
     def abort(self, request_id: int) -> None:
         """No further output names the request. Does nothing if it has already finished."""
-        self._scheduler.abort(request_id)
+        self._quarantine.abort(request_id)
 
     def step(self, timeout_s: float) -> list[Output]:
-        """Sends what can be planned, then waits up to about `timeout_s` for results. Returns at once when idle."""
-        while (plan := self._scheduler.plan()) is not None:
-            self._group.submit(plan)
-        results = self._group.receive(timeout_s) if self._scheduler.awaits_results else []
-        if results:
-            self._compiles_after_warmup = results[-1].compiles_after_warmup
-        return [self._scheduler.commit(result) for result in results]
+        """Sends what can be planned, then waits up to about `timeout_s` for results or for a rebuild.
+
+        When idle, it returns at once, after checking on the workers. Raises EngineError once restarts have run out.
+        """
+        if self._fatal_error is not None:
+            raise EngineError(self._fatal_error)
+        if self._rebuild is not None:
+            if wait([self._rebuild], timeout_s if self.busy else 0).done:
+                self._finish_rebuild(self._rebuild.exception())
+            return []
+        try:
+            return self._exchange(timeout_s)
+        except GroupFailure as failure:
+            logger.error("%s", failure, exc_info=failure.__cause__)
+            cause = str(failure)
+        finishes = self._quarantine.note_crash(self.info, cause)
+        self._restart(cause)
+        return [Output(finishes=finishes)] if finishes else []
 
     def stats(self) -> dict[str, int]:
-        return {**self._scheduler.stats(), "compiles_after_warmup": self._compiles_after_warmup}
+        stats = self._scheduler.stats()
+        stats["waiting"] += len(self._quarantine)
+        return {**stats, "compiles_after_warmup": self._compiles_after_warmup, "restarts": self._num_restarts}
 
     def close(self) -> None:
+        self._fatal_error = self._fatal_error or "the engine is closed"
         self._group.close()
+
+    def _exchange(self, timeout_s: float) -> list[Output]:
+        scheduler, group = self._scheduler, self._group
+        if not scheduler.awaits_results:
+            group.receive(0)  # a worker that died while idle must not count against the next request
+        self._quarantine.release()
+        while (plan := scheduler.plan()) is not None:
+            group.submit(plan)
+        results = group.receive(timeout_s) if scheduler.awaits_results else []
+        if results:
+            self._compiles_after_warmup = results[-1].compiles_after_warmup
+        outputs = [scheduler.commit(result) for result in results]
+        self._quarantine.observe(outputs)
+        return outputs
+
+    def _restart(self, cause: str) -> None:
+        if self._rebuild is None:  # rebuilds that fail in a row all count, however long each takes
+            horizon = time.monotonic() - self._config.restart_window_s
+            self._recent_restarts = [each for each in self._recent_restarts if each > horizon]
+        if len(self._recent_restarts) >= self._config.max_restarts:
+            self._fatal_error = f"gave up after max_restarts={self._config.max_restarts}: {cause}"
+            self.close()
+            raise EngineError(self._fatal_error)
+        self._recent_restarts.append(time.monotonic())
+        self._num_restarts += 1
+        logger.warning("restarting the workers (%d of %d)", len(self._recent_restarts), self._config.max_restarts)
+        self._rebuild = Future()
+        # A daemon, unlike an executor's thread, lets the process reach the exit handler that cancels it.
+        threading.Thread(target=_rebuild, args=(self._group, self._rebuild), name="rebuild", daemon=True).start()
+
+    def _finish_rebuild(self, error: BaseException | None) -> None:
+        if error is not None:
+            logger.error("the restart failed: %s", error)
+            self._restart(str(error))
+            return
+        self._rebuild, self.info = None, self._group.info
+        self._quarantine.resume(self.info)
+        logger.warning("the workers are back; resuming %d requests", len(self._quarantine))
+
+
+def _rebuild(group: Group, outcome: Future[None]) -> None:
+    try:
+        group.rebuild()
+    except BaseException as error:
+        outcome.set_exception(error)
+    else:
+        outcome.set_result(None)

@@ -1,25 +1,29 @@
-"""What the driver needs from a tensor-parallel group of workers, and the choice of where it runs."""
+"""What the driver needs from a tensor-parallel group of workers."""
 
 from typing import Protocol
 
-from paceline.config import EngineConfig
+from paceline.errors import EngineError
 from paceline.protocol import EngineInfo, Plan, StepResult
+
+
+class GroupFailure(EngineError):
+    """A worker died, hung or raised an error. The plans in flight are lost, and only `rebuild` and `close` work."""
 
 
 class Group(Protocol):
     info: EngineInfo
 
     def submit(self, plan: Plan) -> None:
-        """Queues a plan on every rank, without waiting for it."""
+        """Queues a plan on every rank, without waiting for it. May raise GroupFailure."""
 
     def receive(self, timeout_s: float) -> list[StepResult]:
-        """The steps that have finished, in order. Waits about `timeout_s` at most for the first."""
+        """The steps that have finished, in order. Waits about `timeout_s` at most for the first.
+
+        Raises GroupFailure, also with no plan in flight.
+        """
+
+    def rebuild(self) -> None:
+        """Replaces the workers, on the same kind of device and with the same `max_model_len`. Runs in any thread."""
 
     def close(self) -> None:
-        """Gives back the devices. Safe to call twice."""
-
-
-def start_group(config: EngineConfig) -> Group:
-    from paceline.cluster.local_group import LocalGroup
-
-    return LocalGroup(config)
+        """Gives back the devices. Safe to call twice, and during a `rebuild`."""

@@ -3,12 +3,13 @@
 import difflib
 import os
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 from msgspec import Meta, Struct
 
 Count = Annotated[int, Meta(ge=1)]
+Seconds = Annotated[float, Meta(gt=0, le=1_000_000)]
 
 
 def _doc(text: str) -> Meta:
@@ -72,6 +73,14 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1), _doc("share of each GPU's memory to use")] = 0.92
     num_gpu_blocks_override: Annotated[Count | None, _doc("the KV cache's size in blocks, on any device")] = None
 
+    placement_timeout_s: Annotated[Seconds, _doc("how long to wait for Ray to have enough GPUs")] = 60.0
+    rendezvous_timeout_s: Annotated[Seconds, _doc("how long workers may take to reach each other")] = 120.0
+    load_timeout_s: Annotated[Seconds, _doc("how long workers on Ray may take to start, and to load")] = 3600.0
+    step_timeout_s: Annotated[Seconds, _doc("how long a step on Ray may take before the workers restart")] = 300.0
+    max_restarts: Annotated[int, Meta(ge=0), _doc("most restarts of the workers within restart_window_s")] = 10
+    restart_window_s: Annotated[Seconds, _doc("how long a restart counts against max_restarts")] = 3600.0
+    max_request_crashes: Annotated[Count, _doc("crashes in a row, the last one alone, that fail a request")] = 3
+
     def __post_init__(self) -> None:
         if self.distributed_executor_backend == "uni" and self.tensor_parallel_size > 1:
             raise ValueError(
@@ -79,7 +88,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             )
 
     @classmethod
-    def parse(cls, settings: Mapping[str, Any]) -> "EngineConfig":
+    def parse(cls, settings: Mapping[str, Any]) -> Self:
         """Raises a ValueError that names the first unknown or bad setting."""
         for name in settings:
             if name not in cls.__struct_fields__:

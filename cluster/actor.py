@@ -1,0 +1,175 @@
+"""One rank, as a Ray actor. Ray's calls start it; `serve` then takes plans from ZeroMQ until the process is ended.
+
+torch and the hub's client read the environment when first imported or used, so they are imported only once it is set.
+"""
+
+import functools
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+import ray
+
+from paceline.cluster.embedded import REAL_HOME_VARIABLE
+from paceline.cluster.processes import ProcessKey, own_key
+from paceline.cluster.transport import Endpoint, RankChannel
+from paceline.cluster.visibility import device_index
+from paceline.config import EngineConfig
+from paceline.errors import EngineError
+from paceline.protocol import EngineInfo, Plan, decoder, encode
+
+logger = logging.getLogger(__name__)
+
+ACTOR_ENV = {
+    # Ray would hide a rank's peers from it, by one variable or the other, depending on whether it has `amdsmi`.
+    "RAY_EXPERIMENTAL_NOSET_HIP_VISIBLE_DEVICES": "1",
+    "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+    "RAY_worker_niceness": "0",
+}
+
+
+class Seat(NamedTuple):
+    """Where an actor runs."""
+
+    node_id: str
+    host: str
+    process: ProcessKey
+    gpu_index: int | None
+
+    def __str__(self) -> str:
+        gpu = "" if self.gpu_index is None else f", GPU {self.gpu_index}"
+        return f"node {self.host} (pid {self.process[0]}{gpu})"
+
+
+class Inheritance(NamedTuple):
+    """What ranks take over from the driver's process."""
+
+    env: dict[str, str]  # a node's own settings win
+    cwd: str
+    log_level: int
+    num_threads: int | None
+
+
+def _plain_errors(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Leaves only built-in error types and EngineError, which the driver can always rebuild."""
+
+    @functools.wraps(method)
+    def wrapper(self: Any, *arguments: Any) -> Any:
+        try:
+            return method(self, *arguments)
+        except EngineError:
+            raise
+        except OSError as error:
+            raise next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")(str(error)) from error
+        except ValueError as error:
+            raise ValueError(str(error)) from error
+        except Exception as error:
+            raise EngineError(f"{type(error).__name__}: {error}") from error
+
+    return wrapper
+
+
+class Rank:
+    """The driver calls the methods once each, in this order."""
+
+    @_plain_errors
+    def settle(self, inheritance: Inheritance) -> Seat:
+        self._inheritance = inheritance
+        for name, value in inheritance.env.items():
+            os.environ.setdefault(name, value)
+        if home := os.environ.get(REAL_HOME_VARIABLE):
+            os.environ["HOME"] = home
+        if os.access(inheritance.cwd, os.X_OK):  # so that a relative path means what it means to the driver
+            os.chdir(inheritance.cwd)
+        gpu_index = device_index(gpu_ids[0], os.environ) if (gpu_ids := ray.get_gpu_ids()) else None
+        self._seat = Seat(ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), own_key(), gpu_index)
+        return self._seat
+
+    @_plain_errors
+    def open(self, config: EngineConfig, seats: list[Seat], share_gpu: bool) -> tuple[str, int]:
+        """Opens the device. On rank 0, returns the address at which the ranks meet."""
+        seat = self._seat
+        self._rank, self._size = seats.index(seat), len(seats)
+        num_local_ranks = sum(other.node_id == seat.node_id for other in seats)
+        host = "127.0.0.1" if num_local_ranks == len(seats) else seat.host
+        _choose_interface(host)
+        if share_gpu:  # NCCL refuses two ranks on one GPU unless it takes them for two hosts
+            os.environ.update(NCCL_HOSTID=f"paceline-rank-{self._rank}", NCCL_IB_DISABLE="1")
+        logging.basicConfig(format=f"%(levelname)s rank {self._rank}: %(message)s")
+        level = self._inheritance.log_level
+        logging.getLogger("paceline").setLevel(level if self._rank == 0 else max(level, logging.WARNING))
+
+        import torch
+
+        from paceline.worker.collectives import Collectives
+        from paceline.worker.devices import open_device
+
+        if seat.gpu_index is None:
+            if config.device == "auto" and torch.cuda.is_available():
+                raise ValueError(
+                    f"Ray counts no GPU, but node {seat.host} has some: install the amdsmi package where they are "
+                    "AMD's, or start the node with --num-gpus, or ask for device='cpu'"
+                )
+            torch.set_num_threads(self._inheritance.num_threads or max(1, _num_cores(seat) // num_local_ranks))
+        self._device = open_device("cpu" if seat.gpu_index is None else "cuda", seat.gpu_index or 0)
+        if self._rank or self._size == 1:
+            return host, 0
+        self._store = Collectives.host_store(host)
+        return host, self._store.port
+
+    @_plain_errors
+    def join(self, host: str, port: int, timeout_s: float) -> None:
+        from paceline.worker.collectives import Collectives
+
+        if self._size == 1:
+            self._collectives = Collectives(self._device)
+        else:
+            self._collectives = Collectives.join(self._device, self._rank, self._size, host, port, timeout_s)
+
+    @_plain_errors
+    def load(self, config: EngineConfig) -> EngineInfo:
+        from paceline.worker.runner import Runner
+
+        self._runner = Runner(config, self._collectives)
+        return self._runner.info
+
+    @_plain_errors
+    def listen(self, folder: Path | None, driver_key: bytes) -> Endpoint:
+        """`folder` is given to the ranks on the driver's own node."""
+        self._channel = RankChannel()
+        if folder is None:
+            return self._channel.listen(self._seat.host, driver_key)
+        return self._channel.listen_locally(folder / str(self._rank))
+
+    @_plain_errors
+    def serve(self) -> None:
+        """Blocks while idle. Spins while plans are in flight, because any sleep can outlast a step."""
+        runner, channel, plans = self._runner, self._channel, decoder(Plan)
+        try:
+            while True:
+                for message in channel.receive(block=not runner.busy):
+                    runner.submit(plans.decode(message))
+                if not (results := runner.poll()):
+                    os.sched_yield()
+                elif self._rank == 0:
+                    channel.send(encode(results))
+        except Exception:
+            logger.exception("a step failed")
+            raise
+
+
+def _choose_interface(host: str) -> None:
+    """Keeps collectives on the network that Ray uses, or on loopback, rather than wherever the host's name points."""
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(address.address == host for address in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
+
+
+def _num_cores(seat: Seat) -> int:
+    """Ray's count knows a container's limit, and the others know the hardware."""
+    granted = next(node["Resources"]["CPU"] for node in ray.nodes() if node["NodeID"] == seat.node_id)
+    return min(int(granted), len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or int(granted))

@@ -1,0 +1,151 @@
+"""Starts one generation of a group's actors, and ends it. No wait here is without a deadline."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future, wait
+from typing import Any
+
+import msgspec
+import ray
+from ray.exceptions import RayTaskError
+from ray.util.placement_group import remove_placement_group
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+
+from paceline.cluster.actor import ACTOR_ENV, Inheritance, Rank, Seat
+from paceline.cluster.placement import Placement, place
+from paceline.cluster.processes import EXIT_TIMEOUT_S, ProcessKey, end_processes
+from paceline.cluster.transport import DriverChannel, private_folder
+from paceline.config import EngineConfig
+from paceline.errors import EngineError
+from paceline.protocol import EngineInfo
+
+logger = logging.getLogger(__name__)
+
+_NETWORK_SILENCE_S = 4.0  # a node that loses power closes no connection
+_EXIT_GRACE_S = 1.0
+
+
+class Ranks:
+    """After `start`, the lists are in rank order. `close` must follow `start` however that ends."""
+
+    def __init__(self, cancelled: threading.Event) -> None:
+        self.seats: list[Seat] = []
+        self.channels: list[DriverChannel] = []
+        self.loops: list[Future[Any]] = []  # one is done only when its rank has failed
+        self._cancelled = cancelled
+        self._actors: list[Any] = []
+        self._placement: Placement | None = None
+        self._own_node_id = ""
+
+    def start(self, config: EngineConfig, inheritance: Inheritance) -> EngineInfo:
+        self._pause(0)
+        self._own_node_id = ray.get_runtime_context().get_node_id()
+        share_gpu = os.environ.get("PACELINE_TEST_SHARE_GPU") == "1"
+        self._placement = place(config, 0.5 if share_gpu else 1, self._pause)
+        self._seat_actors(self._placement, config, inheritance)
+        actors = self._actors
+
+        calls = [actor.open.remote(config, self.seats, share_gpu) for actor in actors]
+        host, port = self._gather(calls, "open its device", config, "load_timeout_s")[0]
+        calls = [actor.join.remote(host, port, config.rendezvous_timeout_s) for actor in actors]
+        self._gather(calls, "finish the first all-reduce", config, "rendezvous_timeout_s")
+        if share_gpu:
+            config = msgspec.structs.replace(config, gpu_memory_utilization=config.gpu_memory_utilization / 2)
+        info = self._gather([actor.load.remote(config) for actor in actors], "load", config, "load_timeout_s")[0]
+        self._connect(config)
+        self.loops = [actor.serve.remote().future() for actor in actors]
+        return info
+
+    def name(self, rank: int) -> str:
+        return f"rank {rank} on {self.seats[rank]}" if self.seats else f"worker {rank}"
+
+    def close(self) -> None:
+        """Returns once the processes are gone, so that the next to use their GPUs finds the memory free."""
+        for channel in self.channels:
+            channel.close()
+        processes: dict[str, list[ProcessKey]] = {}
+        for seat in self.seats:
+            processes.setdefault(seat.node_id, []).append(seat.process)
+        actors, placement = self._actors, self._placement
+        self.channels, self.seats, self._actors, self._placement = [], [], [], None
+        local = processes.pop(self._own_node_id, [])
+        if not ray.is_initialized():  # any call would start a new cluster
+            end_processes(local, _EXIT_GRACE_S)
+            return
+        for actor in actors:
+            ray.kill(actor)
+        endings = [_end_remotely(node_id, keys) for node_id, keys in processes.items()]
+        end_processes(local, _EXIT_GRACE_S)
+        wait(endings, EXIT_TIMEOUT_S)  # one on a lost node fails when Ray, too, has given the node up
+        if placement is not None:
+            remove_placement_group(placement.group)
+
+    def _seat_actors(self, placement: Placement, config: EngineConfig, inheritance: Inheritance) -> None:
+        on_gpus = placement.resource == "GPU"
+        actor_class: Any = ray.remote(Rank)
+        for bundle in range(config.tensor_parallel_size):
+            options = actor_class.options(
+                num_cpus=0 if on_gpus else placement.amount,
+                num_gpus=placement.amount if on_gpus else 0,
+                scheduling_strategy=PlacementGroupSchedulingStrategy(placement.group, bundle),
+                runtime_env={"env_vars": ACTOR_ENV},
+            )
+            self._actors.append(options.remote())
+        calls = [actor.settle.remote(inheritance) for actor in self._actors]
+        seats = self._gather(calls, "start", config, "load_timeout_s")
+        # Rank 0 sends the results, so it is best placed beside the driver.
+        keys = [(seat.node_id != self._own_node_id, seat.host, seat.node_id, seat.gpu_index or 0) for seat in seats]
+        order = sorted(range(len(seats)), key=keys.__getitem__)
+        self.seats, self._actors = [seats[index] for index in order], [self._actors[index] for index in order]
+        for rank in range(len(seats)):
+            logger.info("%s", self.name(rank))
+
+    def _connect(self, config: EngineConfig) -> None:
+        self.channels = [DriverChannel() for _ in self.seats]
+        with private_folder() as folder:  # a Unix socket needs its file only to connect
+            calls = [
+                actor.listen.remote(folder if seat.node_id == self._own_node_id else None, channel.public_key)
+                for actor, seat, channel in zip(self._actors, self.seats, self.channels, strict=True)
+            ]
+            endpoints = self._gather(calls, "listen", config, "rendezvous_timeout_s")
+            for channel, endpoint in zip(self.channels, endpoints, strict=True):
+                # Just short of the step deadline, which cannot tell a frozen rank from those that wait for it.
+                silence_s = 0.8 * config.step_timeout_s
+                silence_s = silence_s if endpoint.public_key is None else min(silence_s, _NETWORK_SILENCE_S)
+                channel.connect(endpoint, config.rendezvous_timeout_s, silence_s)
+
+    def _gather(self, calls: Sequence[Any], task: str, config: EngineConfig, setting: str) -> list[Any]:
+        """Every rank's answer. The first failure is raised at once, since the others may be waiting for that rank."""
+        futures = [call.future() for call in calls]
+        timeout_s = getattr(config, setting)
+        deadline = time.monotonic() + timeout_s
+        while True:
+            done, pending = wait(futures, 0.1)
+            self._pause(0)
+            for rank, future in enumerate(futures):
+                if future in done and (error := future.exception()):
+                    cause = error.cause if isinstance(error, RayTaskError) else error
+                    if isinstance(error, RayTaskError) and isinstance(cause, ValueError | OSError):
+                        raise type(cause)(str(cause)) from error
+                    raise EngineError(f"{self.name(rank)} failed to {task}: {cause}") from error
+            if not pending:
+                return [future.result() for future in futures]
+            if time.monotonic() > deadline:
+                late = ", ".join(self.name(rank) for rank, future in enumerate(futures) if future in pending)
+                raise EngineError(f"{late} did not {task} within {setting}={timeout_s:g}")
+
+    def _pause(self, duration_s: float) -> None:
+        if self._cancelled.wait(duration_s):
+            raise EngineError("the group was closed")
+        if not ray.is_initialized():
+            raise EngineError("Ray was shut down")
+
+
+def _end_remotely(node_id: str, keys: list[ProcessKey]) -> Future[Any]:
+    """Ray asks an actor to exit, which a frozen one cannot, and does not tell when the process is gone."""
+    strategy: Any = NodeAffinitySchedulingStrategy(node_id, soft=False)
+    task = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=strategy)(end_processes)
+    return task.remote(keys, _EXIT_GRACE_S).future()
