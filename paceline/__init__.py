@@ -4,13 +4,41 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from paceline.client.asynchronous import AsyncClient
+    from paceline.client.blocking import Client
+    from paceline.client.errors import (
+        AuthenticationError,
+        ClientError,
+        InvalidRequestError,
+        OverloadedError,
+        RequestTimeoutError,
+        UnavailableError,
+    )
+    from paceline.client.jobs import ServingJob, submit
     from paceline.errors import EngineError
     from paceline.llm import LLM
     from paceline.outputs import CompletionOutput, Logprob, RequestOutput
     from paceline.sampling_params import SamplingParams
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "CompletionOutput", "EngineError", "Logprob", "RequestOutput", "SamplingParams"]
+__all__ = [
+    "LLM",
+    "AsyncClient",
+    "AuthenticationError",
+    "Client",
+    "ClientError",
+    "CompletionOutput",
+    "EngineError",
+    "InvalidRequestError",
+    "Logprob",
+    "OverloadedError",
+    "RequestOutput",
+    "RequestTimeoutError",
+    "SamplingParams",
+    "ServingJob",
+    "UnavailableError",
+    "submit",
+]
 
 _MODULES = {
     "LLM": "llm",
@@ -19,6 +47,16 @@ _MODULES = {
     "Logprob": "outputs",
     "RequestOutput": "outputs",
     "SamplingParams": "sampling_params",
+    "AsyncClient": "client.asynchronous",
+    "AuthenticationError": "client.errors",
+    "Client": "client.blocking",
+    "ClientError": "client.errors",
+    "InvalidRequestError": "client.errors",
+    "OverloadedError": "client.errors",
+    "RequestTimeoutError": "client.errors",
+    "ServingJob": "client.jobs",
+    "UnavailableError": "client.errors",
+    "submit": "client.jobs",
 }
 
 

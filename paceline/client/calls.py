@@ -1,0 +1,174 @@
+"""All that `Client` and `AsyncClient` have in common: what to send, and what the reply means. It does no I/O."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import httpx
+import msgspec
+
+from paceline.arguments import listed_conversations, listed_prompts, one_for_each
+from paceline.client.errors import (
+    AuthenticationError,
+    ClientError,
+    InvalidRequestError,
+    OverloadedError,
+    RequestTimeoutError,
+    UnavailableError,
+)
+from paceline.errors import EngineError
+from paceline.outputs import RequestOutput
+from paceline.sampling_params import SamplingParams
+from paceline.server.keys import KEY_VARIABLE, checked_key
+from paceline.server.native_format import ChatOptions, take_frames
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+Priority = int | Sequence[int] | None
+_CONNECT_TIMEOUT_S = 10.0
+# A part of a long call stays within a server's default limits.
+_PART_SAMPLES = 1024
+_PART_BYTES = 4 << 20
+
+
+def connection_settings(url: str, api_key: str | None, timeout_s: float | None) -> dict[str, Any]:
+    """The arguments for httpx's clients."""
+    if not url.startswith(("http://", "https://")):
+        raise ValueError(f"url must begin with http:// or https://, not {url!r}")
+    key = api_key or os.environ.get(KEY_VARIABLE)
+    return {
+        "base_url": url.rstrip("/").removesuffix("/v1"),
+        "headers": {"authorization": f"Bearer {checked_key(key, 'api_key')}"} if key else {},
+        "timeout": timeout_of(timeout_s),
+        "limits": httpx.Limits(max_connections=None),  # the server is the one to queue requests
+    }
+
+
+def timeout_of(timeout_s: float | None) -> httpx.Timeout:
+    if timeout_s is not None and not timeout_s > 0:
+        raise ValueError(f"timeout_s must be above zero, not {timeout_s!r}")
+    return httpx.Timeout(timeout_s, connect=min(timeout_s or _CONNECT_TIMEOUT_S, _CONNECT_TIMEOUT_S))
+
+
+class Part:
+    """One HTTP request of a call, and the reader of its reply."""
+
+    def __init__(self, items: list[str], first_index: int, options: Mapping[str, Any]) -> None:
+        head = _json({**options, "first_index": first_index})
+        self.body = f'{head[:-1]}, "items": [{", ".join(items)}]}}'.encode()
+        self._first_index = first_index
+        self._streamed = options["stream"]
+        self._prompts: dict[int, tuple[str | None, list[int]]] = {}
+        self._buffer = bytearray()
+        self._ended = False
+
+    def read(self, data: bytes) -> Iterator[tuple[int, RequestOutput]]:
+        """The results that the data completes, each with the index of its prompt in the call."""
+        self._buffer += data
+        for frame in take_frames(self._buffer):
+            if frame.status != 200:
+                raise _error(frame.status, frame.message)
+            if (result := frame.result) is None:
+                self._ended = True
+                continue
+            index = self._first_index + frame.index
+            if self._streamed:
+                result.request_id = str(index)
+                prompt = self._prompts.setdefault(index, (result.prompt, result.prompt_token_ids))
+                result.prompt, result.prompt_token_ids = prompt
+            yield index, result
+
+    def check_complete(self) -> None:
+        if not self._ended:
+            raise UnavailableError("the server's reply was cut short")
+
+
+class Call:
+    """A call of `generate`, `chat` or `stream`, in parts that are sent one after another."""
+
+    def __init__(self, contents: list[Any], params: Params, priority: Priority, **options: Any) -> None:
+        self.num_prompts = count = len(contents)
+        self.parts: list[Part] = []
+        all_params, priorities = (
+            one_for_each("sampling_params", params, count),
+            one_for_each("priority", priority, count),
+        )
+        items: list[str] = []
+        num_samples = num_bytes = 0
+        for index, (content, each, rank) in enumerate(zip(contents, all_params, priorities, strict=True)):
+            if not isinstance(each, SamplingParams):
+                raise InvalidRequestError(f"sampling_params must be SamplingParams, not {type(each).__name__}")
+            each = SamplingParams(**msgspec.structs.asdict(each))  # the caller may have changed it
+            item = _json({"content": content, "params": each, "priority": rank or 0})
+            if items and (num_samples + each.n > _PART_SAMPLES or num_bytes + len(item) > _PART_BYTES):
+                self.parts.append(Part(items, index - len(items), options))
+                items, num_samples, num_bytes = [], 0, 0
+            items.append(item)
+            num_samples, num_bytes = num_samples + each.n, num_bytes + len(item)
+        if items:
+            self.parts.append(Part(items, count - len(items), options))
+
+    @classmethod
+    def of_prompts(cls, prompts: Any, params: Params, priority: Priority, stream: bool) -> "Call":
+        return cls(listed_prompts(prompts), params or SamplingParams(), priority, stream=stream)
+
+    @classmethod
+    def of_messages(cls, messages: Any, params: Params, priority: Priority, options: ChatOptions) -> "Call":
+        params = params or SamplingParams(max_tokens=None)
+        return cls(listed_conversations(messages), params, priority, stream=False, chat=options)
+
+
+def refusal(response: httpx.Response) -> Exception:
+    """The error for a response that has been read, and whose status is not 200."""
+    try:
+        message = str(response.json()["error"]["message"])
+    except (ValueError, KeyError, TypeError):  # a proxy's own page
+        message = f"{response.status_code} {response.reason_phrase} from {response.url}"
+    wait = response.headers.get("retry-after", "")
+    return _error(response.status_code, message, float(wait) if wait.isdecimal() else 1.0)
+
+
+@contextmanager
+def typed_errors(url: object) -> Iterator[None]:
+    try:
+        yield
+    except httpx.ConnectTimeout as error:
+        raise UnavailableError(f"cannot connect to {url} in time") from error
+    except httpx.TimeoutException as error:
+        raise RequestTimeoutError(f"{url} was silent for longer than timeout_s") from error
+    except httpx.TransportError as error:
+        raise UnavailableError(f"the connection to {url} failed: {error or type(error).__name__}") from error
+
+
+def _error(status: int, message: str, retry_after_s: float = 1.0) -> Exception:
+    match status:
+        case 400 | 413:
+            return InvalidRequestError(message, status)
+        case 401 | 403:
+            return AuthenticationError(message, status)
+        case 429:
+            return OverloadedError(message, status, retry_after_s)
+        case 500:
+            return EngineError(message)
+        case 502 | 503 | 504:
+            return UnavailableError(message, status)
+    return ClientError(message, status)
+
+
+def _json(value: Any) -> str:
+    """The standard library escapes a lone surrogate, which lets the server name its field."""
+    try:
+        return json.dumps(value, default=_plain, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise InvalidRequestError(f"the request cannot be sent: {error}") from None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, msgspec.Struct):
+        return msgspec.to_builtins(value, enc_hook=_plain)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Iterable) and not isinstance(value, bytes):
+        return dict(value) if isinstance(value, Mapping) else list(value)
+    raise TypeError(f"it holds a {type(value).__name__}")

@@ -1,0 +1,88 @@
+"""The program that runs one group's driver, so that scheduling never waits for the front end's interpreter lock.
+
+Its first line of input is its settings. It stops when its input ends, and at nothing else: that covers the death of
+the front end, and leaves the drain alone when `ray job stop` signals every process of the job.
+"""
+
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import closing
+
+import msgspec
+import zmq
+
+from paceline.cluster.driver import Driver
+from paceline.config import EngineConfig
+from paceline.errors import EngineError
+from paceline.protocol import decoder, encode
+from paceline.server.messages import Commands, Failed, Report, Started
+
+_STEP_WAIT_S = 0.002  # a new request waits this long at most to be seen
+_IDLE_WAIT_MS = 100
+_CLOSE_TIMEOUT_S = 20
+_STOP = signal.SIGUSR2
+
+
+def main(address: str, log_prefix: str) -> None:
+    logging.basicConfig(format=f"%(asctime)s %(levelname)s {log_prefix}%(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("paceline").setLevel(logging.INFO)
+    _outlast_signals()
+    config = msgspec.json.decode(sys.stdin.buffer.readline(), type=EngineConfig)
+    signal.signal(_STOP, lambda *_: sys.exit())
+    threading.Thread(target=_stop_at_end_of_input, daemon=True).start()
+    with zmq.Context() as context, context.socket(zmq.PAIR) as link:
+        link.hwm, link.linger = 0, 1000
+        link.connect(address)
+        try:
+            with closing(Driver(config, offline=False)) as driver:
+                _outlast_signals()  # Ray has put in handlers of its own
+                try:
+                    _drive(driver, link)
+                finally:
+                    signal.signal(_STOP, signal.SIG_IGN)
+        except (ValueError, OSError, EngineError) as error:
+            link.send(encode(Failed(str(error))))
+            sys.exit(1)
+        except Exception as error:
+            link.send(encode(Failed(f"{type(error).__name__}: {error}")))
+            raise
+
+
+def _drive(driver: Driver, link: zmq.Socket) -> None:
+    decode = decoder(Commands).decode
+    link.send(encode(Started(driver.info)))
+    reported = None
+    while True:
+        outputs = driver.step(_STEP_WAIT_S)
+        state = driver.ready, driver.stats()
+        if outputs or state != reported:
+            link.send(encode(Report(outputs, *state)))
+            reported = state
+        wait_ms = 0 if driver.busy and driver.ready else _IDLE_WAIT_MS
+        while link.poll(wait_ms):
+            commands, wait_ms = decode(link.recv()), 0
+            for request in commands.add:
+                driver.add(request)
+            for request_id in commands.abort:
+                driver.abort(request_id)
+
+
+def _outlast_signals() -> None:
+    # Unlike SIG_IGN, a handler is not inherited by the programs that this one starts.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: None)
+
+
+def _stop_at_end_of_input() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    signal.pthread_kill(threading.main_thread().ident or 0, _STOP)  # a signal also interrupts a long start-up
+    time.sleep(_CLOSE_TIMEOUT_S)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

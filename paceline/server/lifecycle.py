@@ -1,0 +1,165 @@
+"""The server's life: listen, load, serve, drain, and give everything back."""
+
+import asyncio
+import gc
+import logging
+import resource
+import signal
+import socket
+import tempfile
+from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+import uvloop
+
+from paceline.frontend.intake import Intake
+from paceline.frontend.tokenizer import Tokenizer
+from paceline.server.app import App
+from paceline.server.config import ServerConfig
+from paceline.server.dispatcher import Dispatcher
+from paceline.server.keys import KEY_VARIABLE, read_digest
+from paceline.server.link import Link
+from paceline.server.listener import BACKLOG, LISTENING, READY, is_public, listen, url_of
+from paceline.server.router import Router
+from paceline.server.routes import Routes
+
+logger = logging.getLogger(__name__)
+_KEEP_ALIVE_S = 75  # longer than that of common proxies and clients, which then never reuse a closing connection
+_FLUSH_TIMEOUT_S = 2
+
+
+def serve(config: ServerConfig) -> None:
+    """Returns after a stop signal and the drain. Raises if the engine cannot start, or is lost."""
+    key_digest = read_digest(config.api_key_file)
+    chat_template = config.chat_template and Path(config.chat_template).read_text(encoding="utf-8-sig")
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # the usual soft limit of 1,024 connections is less than the queue holds
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    with listen(config.host, config.port) as listener:
+        logger.info("%s %s", LISTENING, url_of(listener))
+        if key_digest is None and is_public(listener):
+            logger.warning("No API key: anyone who reaches this address can use it. Set %s.", KEY_VARIABLE)
+        uvloop.run(_Server(config, key_digest, chat_template).run(listener))
+
+
+class _Server:
+    def __init__(self, config: ServerConfig, key_digest: str | None, chat_template: str | None) -> None:
+        self._config = config
+        self._chat_template = chat_template
+        self._dispatcher = Dispatcher(config)
+        self._app = App(self._dispatcher, key_digest)
+        self._stop, self._hurry = asyncio.Event(), asyncio.Event()  # the first signal, and the second
+        self._links: list[Link] = []
+
+    async def run(self, listener: socket.socket) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._note_signal)
+        async with _http(self._app, listener), AsyncExitStack() as cluster:
+            try:
+                await _first(self._load(cluster), self._stop.wait())
+                if self._app.routes is not None:
+                    await self._serve()
+            finally:
+                await asyncio.gather(*(link.close() for link in self._links))
+        logger.info("Stopped")
+
+    def _note_signal(self) -> None:
+        (self._hurry if self._stop.is_set() else self._stop).set()
+
+    async def _load(self, cluster: AsyncExitStack) -> None:
+        config = self._config
+        environment = await _join_cluster(cluster) if config.data_parallel_size > 1 else {}
+        with tempfile.TemporaryDirectory(prefix="paceline-") as folder:
+            for index in range(config.data_parallel_size):
+                prefix = f"group {index}: " if config.data_parallel_size > 1 else ""
+                self._links.append(Link(config.group_config(index), Path(folder, str(index)), environment, prefix))
+            tokenizer = await asyncio.to_thread(_load_tokenizer, config)
+            infos = await asyncio.gather(*(link.started() for link in self._links))
+        info = min(infos, key=lambda each: each.max_model_len)  # a prompt must fit whichever group it goes to
+        cached_tokens = info.num_blocks * config.block_size if config.enable_prefix_caching else 0
+        self._dispatcher.open(self._links, Router(len(infos), cached_tokens))
+        self._app.routes = Routes(config, self._dispatcher, Intake(config, info, tokenizer), info, self._chat_template)
+        gc.freeze()  # a full collection would otherwise walk all that transformers imported, and stall every stream
+
+    async def _serve(self) -> None:
+        logger.info("%s %s", READY, self._config.model_names[0])
+        followers = [asyncio.create_task(self._dispatcher.follow(index)) for index in range(len(self._links))]
+        try:
+            await _first(asyncio.wait(followers, return_when=asyncio.FIRST_COMPLETED), self._stop.wait())
+            logger.info("Draining for up to %g s; a second signal cuts it short", self._config.drain_timeout_s)
+            await _first(self._dispatcher.drain(), asyncio.sleep(self._config.drain_timeout_s), self._hurry.wait())
+        finally:
+            await _end(followers)
+
+
+def _load_tokenizer(config: ServerConfig) -> Tokenizer | None:
+    from paceline.worker.checkpoint import read_model
+
+    read_model(config)  # for a missing or unsupported model, its error is clearer than the tokenizer's
+    return None if config.skip_tokenizer_init else Tokenizer(config)
+
+
+async def _join_cluster(stack: AsyncExitStack) -> Mapping[str, str]:
+    """Starting an embedded cluster takes seconds, in which /health must answer."""
+
+    def join() -> Mapping[str, str]:
+        from paceline.cluster.connection import shared_cluster
+
+        return stack.enter_context(shared_cluster())
+
+    joining = asyncio.ensure_future(asyncio.to_thread(join))
+    try:
+        return await asyncio.shield(joining)
+    finally:
+        await asyncio.wait([joining])  # a thread cannot be cancelled, and what it starts must be on the stack
+
+
+class _Uvicorn(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn would stop listening at the first signal, but the probes must answer throughout the drain."""
+        yield
+
+
+@asynccontextmanager
+async def _http(app: App, listener: socket.socket) -> AsyncIterator[None]:
+    server = _Uvicorn(
+        uvicorn.Config(
+            app.asgi,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            backlog=BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_graceful_shutdown=_FLUSH_TIMEOUT_S,
+        )
+    )
+    serving = asyncio.create_task(server.serve([listener]))
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        await serving
+
+
+async def _first(*work: Coroutine[Any, Any, Any]) -> None:
+    """Runs until one of them ends, and cancels the rest."""
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        await _end(tasks)
+
+
+async def _end(tasks: list[asyncio.Task[Any]]) -> None:
+    """Cancels the tasks, and raises the error of any that had failed."""
+    for task in tasks:
+        task.cancel()
+    for outcome in await asyncio.gather(*tasks, return_exceptions=True):
+        if isinstance(outcome, Exception):
+            raise outcome

@@ -1,0 +1,46 @@
+"""One HTTP request's generations, as its handler awaits them."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from paceline.frontend.generation import Generation
+from paceline.outputs import RequestOutput
+
+
+class Run:
+    """Holds no queue: news stays in the generations, so a slow reader gets larger pieces and costs no more memory."""
+
+    def __init__(self, generations: list[Generation], streamed: bool, arrived_s: float) -> None:
+        self.generations = generations
+        self.arrived_s = arrived_s
+        self._streamed = streamed
+        self._news: list[int] = []
+        self._noted = [False] * len(generations)
+        self._changed = asyncio.Event()
+        self._error: Exception | None = None
+
+    def note(self, index: int) -> None:
+        """The generation has something new."""
+        if not self._noted[index] and (self._streamed or self.generations[index].finished):
+            self._noted[index] = True
+            self._news.append(index)
+            self._changed.set()
+
+    def fail(self, error: Exception) -> None:
+        self._error = self._error or error
+        self._changed.set()
+
+    async def results(self) -> AsyncIterator[tuple[int, RequestOutput]]:
+        """Each prompt's index with its pieces if streamed, and otherwise with its whole result."""
+        num_unfinished = len(self.generations)
+        while num_unfinished:
+            await self._changed.wait()
+            self._changed.clear()
+            news, self._news = self._news, []
+            for index in news:
+                self._noted[index] = False
+                if (result := self.generations[index].take()) is not None:
+                    num_unfinished -= result.finished
+                    yield index, result
+            if num_unfinished and self._error is not None:
+                raise self._error
