@@ -1,0 +1,167 @@
+"""The one table of what each chip has and how kernels are launched on it. No other module tests for a chip."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+import torch
+
+logger = logging.getLogger(__name__)
+
+Backend = Literal["triton", "sdpa", "reference"]
+KIB = 1024
+
+
+class Tile(NamedTuple):
+    """A program's share of a matrix, and its launch options. In attention: queries by keys."""
+
+    rows: int
+    columns: int
+    num_warps: int
+    num_stages: int
+    waves_per_eu: int = 0  # AMD only; 0 leaves it to the compiler
+
+
+Tiles = Mapping[int, Tile]  # by the most bytes of one head's vector: 256 is head size 128 in 16 bits
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    name: str
+    target: Literal["hip", "cuda", "cpu"]
+    wave_size: int
+    shared_bytes: int
+    matrix_instruction: str | None
+    dtype: torch.dtype  # what "auto" means; bfloat16 yields to a float16 checkpoint
+    fp8: torch.dtype | None = None  # the format that the hardware multiplies
+    prefill: Backend = "triton"
+    decode: Backend = "triton"
+    reason: str
+    dense_prefill: bool = False  # long prompts without a cached prefix go to cuDNN
+    dependent_launch: bool = False
+    prefill_tiles: Tiles = field(default_factory=dict)
+    decode_tiles: Tiles = field(default_factory=dict)
+    decode_programs_per_unit: int = 4  # resident at once on a compute unit; contexts are cut to supply that many
+    fused_linear_rows: int = 1  # up to here Triton's matrix products run, and the vendor's BLAS beyond
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
+def tile_for(tiles: Tiles, head_size: int, dtype: torch.dtype) -> Tile:
+    return tiles[min(limit for limit in tiles if limit >= head_size * dtype.itemsize)]
+
+
+_CDNA2 = Architecture(
+    name="gfx90a",
+    target="hip",
+    wave_size=64,
+    shared_bytes=64 * KIB,
+    matrix_instruction="mfma",
+    dtype=torch.bfloat16,
+    reason="MFMA runs the paged kernels",
+    prefill_tiles={256: Tile(128, 64, 4, 1), 512: Tile(64, 32, 4, 1), 1024: Tile(32, 16, 4, 1)},
+    decode_tiles={256: Tile(16, 64, 4, 1), 512: Tile(16, 32, 4, 1), 1024: Tile(16, 16, 4, 1)},
+    environment={"HIP_FORCE_DEV_KERNARG": "1"},
+)
+_CDNA3 = replace(
+    _CDNA2,
+    name="gfx942",
+    fp8=torch.float8_e4m3fnuz,
+    environment={**_CDNA2.environment, "HSA_NO_SCRATCH_RECLAIM": "1", "TORCH_BLAS_PREFER_HIPBLASLT": "1"},
+)
+_CDNA4 = replace(_CDNA3, name="gfx950", shared_bytes=160 * KIB, fp8=torch.float8_e4m3fn)
+_RDNA3 = Architecture(
+    name="gfx1100",
+    target="hip",
+    wave_size=32,
+    shared_bytes=64 * KIB,
+    matrix_instruction="wmma",
+    dtype=torch.bfloat16,
+    reason="WMMA runs the paged kernels",
+    prefill_tiles={256: Tile(64, 16, 4, 1), 1024: Tile(16, 16, 4, 1)},
+    decode_tiles={1024: Tile(16, 16, 4, 1)},
+)
+_RDNA4 = replace(_RDNA3, name="gfx1200", fp8=torch.float8_e4m3fn)
+_RDNA2 = replace(
+    _RDNA3,
+    name="gfx1030",
+    matrix_instruction=None,
+    dtype=torch.float16,
+    prefill="sdpa",
+    reason="with no matrix instructions, prefill is left to rocBLAS",
+)
+_AMPERE = Architecture(
+    name="sm80",
+    target="cuda",
+    wave_size=32,
+    shared_bytes=99 * KIB,  # of the smaller chips that share this entry; the A100 has 163
+    matrix_instruction="mma",
+    dtype=torch.bfloat16,
+    reason="tensor cores run the paged kernels",
+    prefill_tiles={256: Tile(64, 64, 4, 2), 512: Tile(64, 32, 8, 2), 1024: Tile(16, 16, 4, 1)},
+    decode_tiles={256: Tile(16, 32, 2, 3), 512: Tile(16, 32, 4, 2), 1024: Tile(16, 16, 4, 1)},
+)
+_HOPPER = replace(
+    _AMPERE,
+    name="sm90",
+    shared_bytes=227 * KIB,
+    fp8=torch.float8_e4m3fn,
+    reason="tensor cores run the paged kernels, and cuDNN is faster on long prompts",
+    dense_prefill=True,
+    dependent_launch=True,
+    prefill_tiles={256: Tile(64, 64, 4, 3), 512: Tile(64, 32, 4, 2), 1024: Tile(16, 16, 4, 1)},
+    fused_linear_rows=32,
+)
+CPU = Architecture(
+    name="cpu",
+    target="cpu",
+    wave_size=1,
+    shared_bytes=0,
+    matrix_instruction=None,
+    dtype=torch.float32,
+    prefill="sdpa",
+    decode="sdpa",
+    reason="Triton compiles no CPU code",
+    # For Triton's interpreter, whose cost is per operation rather than per element.
+    prefill_tiles={1024: Tile(32, 32, 1, 1)},
+    decode_tiles={1024: Tile(16, 32, 1, 1)},
+    fused_linear_rows=0,
+)
+
+ARCHITECTURES = {
+    entry.name: entry
+    for entry in (
+        _CDNA2,
+        _CDNA3,
+        _CDNA4,
+        _RDNA3,
+        replace(_RDNA3, name="gfx1101"),
+        replace(_RDNA3, name="gfx1151"),
+        _RDNA4,
+        replace(_RDNA4, name="gfx1201"),
+        _RDNA2,
+        _AMPERE,
+        _HOPPER,
+        CPU,
+    )
+}
+# The safe entry of each family, by the longest matching start of a chip's name.
+_FAMILIES = {"gfx9": _CDNA2, "gfx11": _RDNA3, "gfx12": _RDNA3, "gfx": _RDNA2, "sm": _AMPERE}
+
+
+def lookup(chip: str) -> Architecture:
+    """`chip` is a `gcnArchName`, with or without its feature flags, or "sm" and a compute capability."""
+    name = chip.split(":")[0]
+    if name in ARCHITECTURES:
+        return ARCHITECTURES[name]
+    family = _FAMILIES[max((start for start in _FAMILIES if name.startswith(start)), key=len, default="gfx")]
+    logger.warning("%s is not in the architecture table: using the settings of %s", name, family.name)
+    return replace(family, name=name)
+
+
+def detect(device: torch.device) -> Architecture:
+    if device.type == "cpu":
+        return CPU
+    properties = torch.cuda.get_device_properties(device)
+    # On ROCm the capability number misleads: gfx90a reads as 9.0, like Hopper.
+    return lookup(properties.gcnArchName if torch.version.hip else f"sm{properties.major}{properties.minor}")

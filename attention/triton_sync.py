@@ -1,0 +1,17 @@
+"""Dependent launch: a kernel starts while the one before it finishes. Without `PDL` this compiles to nothing."""
+
+import triton
+import triton.language as tl
+from triton.language.extra import cuda
+
+
+@triton.jit
+def await_inputs(PDL: tl.constexpr) -> None:
+    """Every program must call this, also one with no work, or its kernel could end before the previous one.
+
+    The next kernel is released only after the wait, so at most two overlap. Before the call, a kernel may
+    therefore read anything that the kernel directly before it does not write, and may write nothing.
+    """
+    if PDL:
+        cuda.gdc_wait()
+        cuda.gdc_launch_dependents()

@@ -1,0 +1,93 @@
+"""Tiny random checkpoints of every family, and what transformers computes for them."""
+
+import torch
+import transformers
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+VOCAB_SIZE = 203
+
+LLAMA_LIKE = {
+    "hidden_size": 96,
+    "intermediate_size": 136,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.15,
+}
+_OPT = {"hidden_size": 64, "ffn_dim": 96, "num_hidden_layers": 2, "num_attention_heads": 4, "init_std": 0.15}
+
+
+def _rope(rope_type, **parameters):
+    return "llama", {**LLAMA_LIKE, "rope_parameters": {"rope_type": rope_type, "rope_theta": 1e4, **parameters}}
+
+
+TINY = {
+    "llama": ("llama", LLAMA_LIKE),
+    "llama-biased-tied": (
+        "llama",
+        {**LLAMA_LIKE, "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    ),
+    "llama-rope-llama3": _rope(
+        "llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=32
+    ),
+    "llama-rope-linear": _rope("linear", factor=2.0),
+    "llama-rope-dynamic": _rope("dynamic", factor=2.0),
+    "llama-rope-yarn": _rope("yarn", factor=4.0, original_max_position_embeddings=64),
+    "llama-rope-longrope": _rope(
+        "longrope",
+        factor=32.0,
+        short_factor=[1.0] * 8,
+        long_factor=[1.5 + i for i in range(8)],
+        original_max_position_embeddings=8,
+    ),
+    "mistral": ("mistral", {**LLAMA_LIKE, "sliding_window": 12, "head_dim": 24}),
+    "qwen2": ("qwen2", {**LLAMA_LIKE, "use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {**LLAMA_LIKE, "head_dim": 32}),
+    "opt": ("opt", {**_OPT, "word_embed_proj_dim": 64, "max_position_embeddings": 256}),
+    "opt-350m": ("opt", {**_OPT, "word_embed_proj_dim": 32, "do_layer_norm_before": False}),
+    "gpt2": ("gpt2", {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256, "initializer_range": 0.15}),
+}
+
+
+def save_tiny(name, folder, **overrides):
+    """Writes a checkpoint with no tokenizer and no EOS id, and returns transformers' model."""
+    model_type, settings = TINY[name]
+    tokens = {"vocab_size": VOCAB_SIZE, "bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **{**tokens, **settings, **overrides})
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # norms start as ones and biases as zeros, which would hide their misuse
+                parameter += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    return model
+
+
+def random_prompts(*lengths, vocab_size=VOCAB_SIZE, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return [{"prompt_token_ids": torch.randint(vocab_size, (n,), generator=generator).tolist()} for n in lengths]
+
+
+@torch.no_grad()
+def reference_logprobs(model, result, sample=0):
+    """[tokens - 1, vocabulary]: row i predicts token i + 1 of the prompt and the reply."""
+    ids = torch.tensor([result.prompt_token_ids + result.outputs[sample].token_ids], device=model.device)
+    return model(ids).logits[0, :-1].float().log_softmax(-1).cpu()
+
+
+def own_logprobs(result):
+    """Of every token but the first. The request must have asked for both kinds."""
+    ids = result.prompt_token_ids + result.outputs[0].token_ids
+    entries = result.prompt_logprobs[1:] + result.outputs[0].logprobs
+    return torch.tensor([entry[token].logprob for token, entry in zip(ids[1:], entries, strict=True)])
+
+
+def assert_agrees(model, result, tolerance=2e-4):
+    """The reply is transformers' greedy one, and every logprob is close to transformers'."""
+    expected, reply = reference_logprobs(model, result), result.outputs[0].token_ids
+    assert reply == expected[-len(reply) :].argmax(-1).tolist()
+    targets = torch.tensor(result.prompt_token_ids[1:] + reply)
+    torch.testing.assert_close(own_logprobs(result), expected.gather(1, targets[:, None])[:, 0], atol=tolerance, rtol=0)

@@ -1,0 +1,28 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any test module is imported
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny(name) gives the folder of a tiny random checkpoint, and transformers' model of it."""
+    from tests.checkpoints import save_tiny
+
+    saved = {}
+
+    def get(name="llama"):
+        if name not in saved:
+            folder = tmp_path_factory.mktemp(name)
+            saved[name] = str(folder), save_tiny(name, folder)
+        return saved[name]
+
+    return get

@@ -1,0 +1,133 @@
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from paceline import LLM, SamplingParams
+from tests.checkpoints import GPT2, SMOLLM, TINY, assert_agrees, random_prompts, save_tiny
+
+SCORED = SamplingParams(temperature=0, max_tokens=12, logprobs=0, prompt_logprobs=0)
+CPU = {"device": "cpu", "skip_tokenizer_init": True, "max_num_seqs": 4}
+
+
+def check(folder, model, lengths=(37, 9, 20), **settings):
+    with LLM(folder, **CPU | settings) as llm:
+        for result in llm.generate(random_prompts(*lengths), SCORED, use_tqdm=False):
+            assert_agrees(model, result)
+        return llm.stats()
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_each_family_agrees_with_transformers(tiny, name):
+    check(*tiny(name), max_num_batched_tokens=24, num_scheduler_steps=4)
+
+
+@pytest.mark.parametrize("backend", ["reference", "sdpa", "triton"])
+@pytest.mark.parametrize("name", ["qwen3", "mistral", "gpt2"])
+def test_each_backend_works_with_chunks_and_windows(tiny, name, backend):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    settings = {"device": device, "dtype": "float32", "max_num_batched_tokens": 48, "num_scheduler_steps": 6}
+    stats = check(*tiny(name), (90, 9), attention_backend=backend, **settings)
+    assert stats["steps"] > 2 * stats["plans"]
+    assert stats["compiles_after_warmup"] == 0
+
+
+@pytest.mark.parametrize("name", [SMOLLM, GPT2])
+def test_real_checkpoints_agree_with_transformers(name):
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    prompts = ["The capital of France is", "def fibonacci(n):\n"]
+    with LLM(name, device="cpu", num_scheduler_steps=8) as llm:
+        for prompt, result in zip(prompts, llm.generate(prompts, SCORED, use_tqdm=False), strict=True):
+            assert result.prompt_token_ids == tokenizer.encode(prompt)
+            assert result.outputs[0].text == tokenizer.decode(result.outputs[0].token_ids)
+            assert_agrees(model, result, tolerance=1e-3)
+
+
+def test_sharded_safetensors_load(tiny, tmp_path):
+    model = tiny()[1]
+    model.save_pretrained(tmp_path, max_shard_size="100KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    check(tmp_path, model)
+    next(tmp_path.glob("model-00002*")).unlink()
+    with pytest.raises(OSError, match="lacks model-00002"):
+        LLM(tmp_path, **CPU)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_bin_files_load(tiny, tmp_path, zipped):
+    folder, model = tiny("opt")
+    shutil.copy(f"{folder}/config.json", tmp_path)
+    weights = load_file(f"{folder}/model.safetensors")
+    torch.save(weights, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
+    check(tmp_path, model)
+
+
+def test_a_bin_file_with_more_than_weights_is_refused(tiny, tmp_path):
+    shutil.copy(f"{tiny()[0]}/config.json", tmp_path)
+    torch.save({"weight": shutil.which}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(OSError, match="more than weights"):
+        LLM(tmp_path, **CPU)
+
+
+@pytest.mark.parametrize("kept", [0, 0.001, 0.9])
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
+def test_a_truncated_checkpoint_is_named(tiny, tmp_path, name, kept):
+    folder, model = tiny()
+    shutil.copy(f"{folder}/config.json", tmp_path)
+    if name.endswith(".bin"):
+        torch.save(model.state_dict(), tmp_path / name)
+    else:
+        shutil.copy(f"{folder}/{name}", tmp_path)
+    data = (tmp_path / name).read_bytes()
+    (tmp_path / name).write_bytes(data[: int(len(data) * kept)])
+    with pytest.raises(OSError, match=f"{name} is truncated"):
+        LLM(tmp_path, **CPU)
+
+
+def test_a_missing_checkpoint_is_named(tiny, tmp_path):
+    with pytest.raises(OSError, match="nowhere is not a folder"):
+        LLM(tmp_path / "nowhere", **CPU)
+    with pytest.raises(OSError, match=r"has no config\.json"):
+        LLM(tmp_path, **CPU)
+    shutil.copy(f"{tiny()[0]}/config.json", tmp_path)
+    with pytest.raises(OSError, match="has no weights"):
+        LLM(tmp_path, **CPU)
+    with pytest.raises(OSError, match="holds no tokenizer"):
+        LLM(tmp_path, load_format="dummy")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"architectures": ["BertModel"]}, "BertModel is not supported; these are: .*LlamaForCausalLM"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"intermediate_size": 128}, r"gate_proj.weight has shape \(136, 96\)"),
+        ({"num_hidden_layers": 3}, "no tensor layers.2"),
+        ({"hidden_act": "tanh"}, "activation 'tanh'"),
+    ],
+)
+def test_a_config_that_cannot_be_followed_is_refused(tiny, tmp_path, change, message):
+    shutil.copytree(tiny()[0], tmp_path, dirs_exist_ok=True)
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(ValueError, match=message):
+        LLM(tmp_path, **CPU)
+
+
+def test_eos_ids_of_the_generation_config_stop_a_reply(tmp_path):
+    save_tiny("llama", tmp_path)
+    prompt, params = random_prompts(9), SamplingParams(temperature=0)
+    free = LLM(tmp_path, **CPU).generate(prompt, params, use_tqdm=False)[0].outputs[0].token_ids
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [free[5]]}))
+    stopped = LLM(tmp_path, **CPU).generate(prompt, params, use_tqdm=False)[0].outputs[0]
+    assert (stopped.token_ids, stopped.finish_reason) == (free[: free.index(free[5]) + 1], "stop")
+
+
+def test_disabling_the_sliding_window_caps_the_context(tiny):
+    with LLM(tiny("mistral")[0], disable_sliding_window=True, **CPU) as llm:
+        output = llm.generate(random_prompts(5), SamplingParams(max_tokens=None), use_tqdm=False)[0].outputs[0]
+    assert (len(output.token_ids), output.finish_reason) == (12 - 5, "length")

@@ -1,0 +1,1 @@
+"""One rank: its shard of the model, its slot tables, and the loop that runs plans on its device."""

@@ -1,0 +1,74 @@
+"""A layer's operations in torch. Activations are [tokens, features] and contiguous."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from paceline.attention.batch import Batch, Heads
+from paceline.worker.kernels.operands import Linear, Norm
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "relu": functional.relu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
+
+
+def normalize(inputs: Tensor, norm: Norm) -> Tensor:
+    wide, weight = inputs.float(), norm.weight.float()
+    if norm.bias is None:
+        return functional.rms_norm(wide, weight.shape, weight, norm.eps).to(inputs.dtype)
+    return functional.layer_norm(wide, weight.shape, weight, norm.bias.float(), norm.eps).to(inputs.dtype)
+
+
+def linear(
+    inputs: Tensor, layer: Linear, norm: Norm | None = None, out: Tensor | None = None, accumulate: bool = False
+) -> Tensor:
+    """activation(norm(inputs) @ weight.T + bias). A layer with no activation may be written or added to `out`."""
+    product = multiply(inputs if norm is None else normalize(inputs, norm), layer, out, accumulate)
+    if layer.activation is None:
+        return product
+    if not layer.gated:
+        return _ACTIVATIONS[layer.activation](product)
+    gate, up = product.chunk(2, dim=1)
+    return _ACTIVATIONS[layer.activation](gate) * up
+
+
+def multiply(inputs: Tensor, layer: Linear, out: Tensor | None, accumulate: bool) -> Tensor:
+    """The product alone, through the vendor's BLAS."""
+    if out is not None and accumulate:
+        out.addmm_(inputs, layer.weight.T)
+        return out if layer.bias is None else out.add_(layer.bias)
+    if layer.bias is None:
+        return torch.mm(inputs, layer.weight.T, out=out)
+    return torch.addmm(layer.bias, inputs, layer.weight.T, out=out)
+
+
+def rotate_and_store(
+    qkv: Tensor,
+    heads: Heads,
+    query_norm: Norm | None,
+    key_norm: Norm | None,
+    rotations: Tensor | None,
+    batch: Batch,
+    cache: Tensor,
+) -> None:
+    """Normalises and rotates queries and keys in place, and writes keys and values to the cache."""
+    vectors = qkv.unflatten(1, (-1, heads.size))
+    queries, keys, values = vectors.split([heads.num_queries, heads.num_kv, heads.num_kv], dim=1)
+    for part, norm in ((queries, query_norm), (keys, key_norm)):
+        if norm is not None:
+            part.copy_(normalize(part, norm))
+    if rotations is not None:
+        turning = vectors[:, : -heads.num_kv]
+        cos, sin = rotations.index_select(0, batch.positions[: len(qkv)])[:, None].chunk(2, dim=2)
+        low, high = turning.chunk(2, dim=2)
+        turning.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2))
+    locations, block_size = batch.locations[: len(qkv)], cache.shape[3]
+    blocks, offsets = locations // block_size, locations % block_size
+    cache[0][blocks, :, offsets] = keys
+    cache[1][blocks, :, offsets] = values

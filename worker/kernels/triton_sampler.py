@@ -1,0 +1,284 @@
+"""Sampling without a sort. It draws the same token as `torch_sampler`.
+
+A first kernel adjusts the logits tile by tile, and keeps each tile's best token after noise. A second takes the best
+of these. Only rows with a filter go on: they pass over their scores again until the best token passes the filter.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from paceline.attention.launcher import Launcher
+from paceline.attention.triton_sync import await_inputs
+from paceline.worker.kernels import torch_sampler
+from paceline.worker.kernels.operands import Scratch
+from paceline.worker.kernels.triton_fields import (
+    BIASED,
+    FREQUENCY,
+    KEY_HIGH,
+    KEY_LOW,
+    LENGTH,
+    MASKED,
+    MAX_STOP_IDS,
+    MIN_LENGTH,
+    MIN_P,
+    NUM_STOP_IDS,
+    PENALIZED,
+    PRESENCE,
+    RECORD,
+    REPETITION,
+    TEMPERATURE,
+    TOP_K,
+    TOP_P,
+    load_float,
+)
+from paceline.worker.tables import Tables
+
+_MIX_FIRST = tl.constexpr(torch_sampler.MIX_FIRST)
+_MIX_SECOND = tl.constexpr(torch_sampler.MIX_SECOND)
+_MAX_SCORE = tl.constexpr(torch_sampler.MAX_SCORE)
+_INF = tl.constexpr(float("inf"))
+_TILE = 2048
+
+
+def sample(launch: Launcher, logits: Tensor, tables: Tables, scratch: Scratch) -> None:
+    """`logits` is [samples, at least the vocabulary], with rows aligned to 16 elements."""
+    num_samples, num_tiles = len(logits), triton.cdiv(tables.vocab_size, _TILE)
+    scores = logits.new_empty((num_samples, num_tiles * _TILE), dtype=torch.float32)
+    summaries = logits.new_empty((num_samples, num_tiles, 4), dtype=torch.float32)
+    shared = (scratch.sample_slots, scratch.sample_positions, tables.records, scores, summaries)
+    launch(
+        _score_tiles,
+        (num_tiles, num_samples),
+        *(*shared, logits, tables.tokens, tables.stop_ids, tables.seen, tables.biases, tables.masks),
+        tables.tokens.stride(0),
+        VOCAB=tables.vocab_size,
+        LOGITS_STRIDE=logits.stride(0),
+        TABLE_STRIDE=tables.seen.stride(0),
+        TILES=num_tiles,
+        TILE=_TILE,
+        num_stages=1,
+    )
+    launch(
+        _draw,
+        (num_samples,),
+        *(*shared, scratch.sampled),
+        TILES=num_tiles,
+        TILES_WIDTH=triton.next_power_of_2(num_tiles),
+        TILE=_TILE,
+        CHUNK=4096,
+        num_warps=512 // max(32, launch.architecture.wave_size),
+        num_stages=1,
+    )
+
+
+@triton.jit
+def _mix(word: tl.tensor) -> tl.tensor:
+    word = (word ^ (word >> 16)) * _MIX_FIRST
+    word = (word ^ (word >> 15)) * _MIX_SECOND
+    return word ^ (word >> 16)
+
+
+@triton.jit
+def _noise_keys(record: tl.tensor, position: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    low, high = tl.load(record + KEY_LOW).to(tl.uint32), tl.load(record + KEY_HIGH).to(tl.uint32)
+    key = _mix(_mix(low + position.to(tl.uint32)) ^ high)
+    return key, _mix(key + position.to(tl.uint32))
+
+
+@triton.jit
+def _gumbel(ids: tl.tensor, key: tl.tensor, second_key: tl.tensor) -> tl.tensor:
+    bits = _mix(_mix(ids.to(tl.uint32) + key) ^ second_key)
+    return -tl.log(-tl.log(((bits >> 9).to(tl.float32) + 0.5) * (1.0 / (1 << 23))))
+
+
+@triton.jit
+def _best(keys: tl.tensor, ids: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The highest key, and the lowest id that has it."""
+    best = tl.max(keys)
+    return best, tl.min(tl.where(keys == best, ids, 1 << 30))
+
+
+@triton.jit
+def _is_filtered(record: tl.tensor) -> tl.tensor:
+    filtered = (tl.load(record + TOP_K) > 0) | (load_float(record + TOP_P) < 1) | (load_float(record + MIN_P) > 0)
+    return filtered & (load_float(record + TEMPERATURE) > 0)
+
+
+@triton.jit(do_not_specialize=["tokens_stride"])
+def _score_tiles(
+    slots_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    records_ptr: tl.tensor,
+    scores_ptr: tl.tensor,
+    summaries_ptr: tl.tensor,  # for each tile: its best key, that token, its highest score, its mass below that
+    logits_ptr: tl.tensor,
+    tokens_ptr: tl.tensor,
+    stop_ids_ptr: tl.tensor,
+    seen_ptr: tl.tensor,
+    biases_ptr: tl.tensor,
+    masks_ptr: tl.tensor,
+    tokens_stride: int,
+    VOCAB: tl.constexpr,
+    LOGITS_STRIDE: tl.constexpr,
+    TABLE_STRIDE: tl.constexpr,
+    TILES: tl.constexpr,
+    TILE: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    tile, index = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    slot, position = tl.load(slots_ptr + index).to(tl.int64), tl.load(positions_ptr + index)
+    await_inputs(PDL)
+    if slot < 0:
+        return
+    record, ids = records_ptr + slot * RECORD, tile * TILE + tl.arange(0, TILE)
+    stored = ids < TABLE_STRIDE  # unlike the vocabulary, a multiple of the vector width
+    scores = tl.load(logits_ptr + index * LOGITS_STRIDE + ids, mask=stored, other=0.0).to(tl.float32)
+    if tl.load(record + BIASED) != 0:
+        scores += tl.load(biases_ptr + slot * TABLE_STRIDE + ids, mask=stored, other=0.0)
+    if tl.load(record + PENALIZED) != 0:
+        seen = tl.load(seen_ptr + slot * TABLE_STRIDE + ids, mask=stored, other=0)
+        for drafted in range(tl.load(record + LENGTH), position + 1):
+            seen += tl.where(ids == tl.load(tokens_ptr + slot * tokens_stride + drafted), 2, 0)
+        repetition = load_float(record + REPETITION)
+        scores *= tl.where(seen > 0, tl.where(scores > 0, 1 / repetition, repetition), 1.0)
+        scores -= load_float(record + FREQUENCY) * (seen >> 1) + tl.where(seen > 1, load_float(record + PRESENCE), 0.0)
+    if tl.load(record + MASKED) != 0:
+        words = tl.load(masks_ptr + slot * (TABLE_STRIDE // 32) + ids // 32, mask=stored, other=0)
+        scores = tl.where((words >> (ids % 32)) & 1 != 0, scores, -_INF)
+    if position + 1 < tl.load(record + MIN_LENGTH):
+        for nth in range(tl.load(record + NUM_STOP_IDS)):
+            scores = tl.where(ids == tl.load(stop_ids_ptr + slot * MAX_STOP_IDS + nth), -_INF, scores)
+    temperature = load_float(record + TEMPERATURE)
+    scores *= 1 / tl.where(temperature > 0, temperature, 1.0)
+    scores = tl.where((ids < VOCAB) & (scores == scores), tl.minimum(scores, _MAX_SCORE), -_INF)
+
+    summary = summaries_ptr + (index * TILES + tile) * 4
+    if _is_filtered(record):
+        peak = tl.maximum(tl.max(scores), -_MAX_SCORE)
+        tl.store(scores_ptr + index * (TILES * TILE) + ids, scores)
+        tl.store(summary + 2, peak)
+        tl.store(summary + 3, tl.sum(tl.exp(scores - peak)))
+    if temperature > 0:
+        key, second_key = _noise_keys(record, position)
+        scores += _gumbel(ids, key, second_key)
+    best, token = _best(scores, ids)
+    tl.store(summary, best)
+    tl.store(summary + 1, token.to(tl.float32))
+
+
+@triton.jit
+def _load_chunk(scores_ptr: tl.tensor, ids: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    return tl.load(scores_ptr + ids, mask=ids < SIZE, other=-_INF)
+
+
+@triton.jit
+def _sweep(
+    scores_ptr: tl.tensor,
+    floor: tl.tensor,
+    peak: tl.tensor,
+    key: tl.tensor,
+    second_key: tl.tensor,
+    INCLUSIVE: tl.constexpr,
+    SIZE: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Of the scores above `floor`: their mass, and the token that is best after noise."""
+    mass, best, best_ids = tl.zeros([CHUNK], tl.float32), tl.full([CHUNK], -_INF, tl.float32), tl.arange(0, CHUNK)
+    upcoming = _load_chunk(scores_ptr, tl.arange(0, CHUNK), SIZE)
+    for start in range(0, SIZE, CHUNK):
+        ids = start + tl.arange(0, CHUNK)
+        scores = tl.where(upcoming >= floor if INCLUSIVE else upcoming > floor, upcoming, -_INF)
+        upcoming = _load_chunk(scores_ptr, ids + CHUNK, SIZE)
+        mass += tl.exp(scores - peak)
+        keys = scores + _gumbel(ids, key, second_key)
+        best, best_ids = tl.maximum(best, keys), tl.where(keys > best, ids, best_ids)
+    return tl.sum(mass), _best(best, best_ids)[1]
+
+
+@triton.jit
+def _kth_highest(
+    scores_ptr: tl.tensor, k: tl.tensor, peak: tl.tensor, SIZE: tl.constexpr, CHUNK: tl.constexpr
+) -> tl.tensor:
+    # The k-th highest of the lanes' maxima is a lower bound, and for a small k nearly always the answer.
+    maxima = tl.full([CHUNK], -_INF, tl.float32)
+    for start in tl.range(0, SIZE, CHUNK, loop_unroll_factor=4):
+        maxima = tl.maximum(maxima, _load_chunk(scores_ptr, start + tl.arange(0, CHUNK), SIZE))
+    low, high = tl.full([], -_INF, tl.float32), peak
+    if tl.sum((maxima > -_INF).to(tl.int32)) >= k:
+        low = tl.min(tl.where(maxima > -_INF, maxima, _INF))
+        for _ in range(12):
+            middle = 0.5 * (low + high)
+            enough = tl.sum((maxima >= middle).to(tl.int32)) >= k
+            low, high = tl.where(enough, middle, low), tl.where(enough, high, middle)
+        low = tl.min(tl.where(maxima >= low, maxima, _INF))
+
+    # At least k scores reach `low`. Each pass moves it up to another score, halving the range when it can.
+    high, searching = peak, tl.full([], 1, tl.int1)
+    while searching:
+        middle = 0.5 * (low + high)
+        above_low, above_middle = tl.zeros([CHUNK], tl.int32), tl.zeros([CHUNK], tl.int32)
+        after_low, after_middle = tl.full([CHUNK], _INF, tl.float32), tl.full([CHUNK], _INF, tl.float32)
+        for start in tl.range(0, SIZE, CHUNK, loop_unroll_factor=2):
+            scores = _load_chunk(scores_ptr, start + tl.arange(0, CHUNK), SIZE)
+            above_low += (scores > low).to(tl.int32)
+            above_middle += (scores > middle).to(tl.int32)
+            after_low = tl.minimum(after_low, tl.where(scores > low, scores, _INF))
+            after_middle = tl.minimum(after_middle, tl.where(scores > middle, scores, _INF))
+        searching = tl.sum(above_low) >= k
+        if tl.sum(above_middle) >= k:
+            low = tl.min(after_middle)
+        elif searching:
+            low, high = tl.min(after_low), tl.maximum(middle, tl.min(after_low))
+    return low
+
+
+@triton.jit
+def _draw(
+    slots_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    records_ptr: tl.tensor,
+    scores_ptr: tl.tensor,
+    summaries_ptr: tl.tensor,
+    sampled_ptr: tl.tensor,
+    TILES: tl.constexpr,
+    TILES_WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    CHUNK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    index = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots_ptr + index)
+    record = records_ptr + tl.maximum(slot, 0) * RECORD
+    filtered = _is_filtered(record)
+    await_inputs(PDL)
+    if slot < 0:
+        return
+    tiles = tl.arange(0, TILES_WIDTH)
+    summaries, present = summaries_ptr + (index * TILES + tiles) * 4, tiles < TILES
+    tile_tokens = tl.load(summaries + 1, mask=present, other=1 << 24).to(tl.int32)
+    token = _best(tl.load(summaries, mask=present, other=-_INF), tile_tokens)[1]
+    if filtered:
+        SIZE: tl.constexpr = TILES * TILE
+        scores_ptr += index * SIZE
+        key, second_key = _noise_keys(record, tl.load(positions_ptr + index))
+        peaks = tl.load(summaries + 2, mask=present, other=-_INF)
+        peak = tl.max(peaks)
+        total = tl.sum(tl.load(summaries + 3, mask=present, other=0.0) * tl.exp(peaks - peak))
+        top_k, top_p, min_p = tl.load(record + TOP_K), load_float(record + TOP_P), load_float(record + MIN_P)
+        floor = tl.where(min_p > 0, peak + tl.log(tl.maximum(min_p, 1e-37)), -_INF)
+        if top_k > 0:
+            floor = tl.maximum(floor, _kth_highest(scores_ptr, top_k, peak, SIZE, CHUNK))
+        if floor > -_INF:
+            total, token = _sweep(scores_ptr, floor, peak, key, second_key, True, SIZE, CHUNK)
+        # A token is in the nucleus if the mass above it is under p. If not, the winner is among those above.
+        doubtful = top_p < 1
+        while doubtful:
+            score = tl.load(scores_ptr + token)
+            doubtful = total - tl.exp(score - peak) >= top_p * total  # else not even all the others could reach p
+            if doubtful:
+                mass, better = _sweep(scores_ptr, score, peak, key, second_key, False, SIZE, CHUNK)
+                doubtful = (mass >= top_p * total) & (mass > 0)
+                token = tl.where(doubtful, better, token)
+    tl.store(sampled_ptr + index, token)

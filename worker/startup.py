@@ -1,0 +1,147 @@
+"""Brings one rank from a device to readiness: load, size the cache, compile, capture. Ranks agree at each stage."""
+
+import logging
+import os
+from dataclasses import replace
+
+import torch
+
+from paceline.attention.architectures import Architecture, detect
+from paceline.attention.batch import Prefill, Shape
+from paceline.attention.launcher import Launcher
+from paceline.config import EngineConfig
+from paceline.protocol import EngineInfo, PromptScoring
+from paceline.worker.checkpoint import read_model, weight_files
+from paceline.worker.collectives import Collectives
+from paceline.worker.graphs import MAX_CAPTURED_TOKENS, Graphs, bucket_sizes
+from paceline.worker.logprobs import score_prompt
+from paceline.worker.models.rope import context_limit
+from paceline.worker.models.spec import ModelSpec
+from paceline.worker.stepper import Stepper
+from paceline.worker.tensors import FileTensors, RandomTensors
+
+logger = logging.getLogger(__name__)
+
+GIB = 2**30
+_CPU_CACHE_BYTES = GIB
+_GRAPH_BYTES = GIB // 2  # what the driver keeps for the graphs themselves, and the allocator's rounding
+
+
+def start(config: EngineConfig, collectives: Collectives) -> tuple[Stepper, Graphs, Launcher, EngineInfo]:
+    device = collectives.device
+    on_gpu = device.type != "cpu"
+    launch = _launcher(config, collectives)
+    spec, wanted_len = _choose_context(config, read_model(config))
+    dtype = _choose_dtype(config, spec, launch.architecture)
+    free_at_first = _free_bytes() if on_gpu else 0
+    tensors = RandomTensors(dtype, device) if config.load_format == "dummy" else FileTensors(weight_files(config))
+    stepper = Stepper(config, spec, tensors, dtype, wanted_len, launch, collectives)
+    graphs = Graphs(config, stepper)
+
+    cache_bytes = _CPU_CACHE_BYTES
+    if on_gpu:
+        stepper.allocate_cache(1)
+        with launch.compiling():
+            _run_every_shape(config, stepper, graphs, wanted_len)
+        cache_bytes = _gpu_cache_bytes(config, stepper, wanted_len, free_at_first)
+    most_blocks = config.num_slots * -(-wanted_len // config.block_size)
+    num_blocks = config.num_gpu_blocks_override or min(cache_bytes // stepper.block_bytes, most_blocks)
+    num_blocks = min(collectives.exchange(num_blocks))
+    max_model_len = _fit_context(config, wanted_len, num_blocks, warn=collectives.rank == 0)
+    try:
+        stepper.allocate_cache(num_blocks)
+    except torch.OutOfMemoryError:
+        size = num_blocks * stepper.block_bytes / GIB
+        raise ValueError(f"a KV cache of {num_blocks} blocks ({size:.1f} GiB) does not fit on the device") from None
+    if on_gpu:
+        _run_every_shape(config, stepper, graphs, wanted_len)  # again: on AMD a large cache selects other binaries
+        if not config.enforce_eager:
+            graphs.capture(collectives)
+
+    description = (
+        f"{collectives.size} x {launch.architecture.name}, {str(dtype).removeprefix('torch.')}, "
+        f"{stepper.attention.description}, a cache of {num_blocks * config.block_size:,} tokens"
+    )
+    info = EngineInfo(spec.vocab_size, list(spec.eos_token_ids), max_model_len, num_blocks, description)
+    return stepper, graphs, launch, info
+
+
+def _launcher(config: EngineConfig, collectives: Collectives) -> Launcher:
+    device, architecture = collectives.device, detect(collectives.device)
+    if len(set(names := collectives.exchange(architecture.name))) > 1:
+        raise ValueError(f"the ranks of one group need GPUs of one architecture, but they have {', '.join(names)}")
+    if device.type != "cpu":
+        return Launcher(architecture, torch.cuda.get_device_properties(device).multi_processor_count)
+    if config.attention_backend == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise ValueError("attention_backend='triton' needs a GPU, or Triton's interpreter (TRITON_INTERPRET=1)")
+    return Launcher(architecture, num_compute_units=2)
+
+
+def _choose_dtype(config: EngineConfig, spec: ModelSpec, architecture: Architecture) -> torch.dtype:
+    if config.dtype != "auto":
+        return getattr(torch, config.dtype)
+    return torch.float16 if spec.dtype == "float16" and architecture.dtype == torch.bfloat16 else architecture.dtype
+
+
+def _choose_context(config: EngineConfig, spec: ModelSpec) -> tuple[ModelSpec, int]:
+    limit, why = context_limit(spec), "the model's limit"
+    if config.disable_sliding_window and any(spec.windows):
+        limit, why = min(limit, *filter(None, spec.windows)), "the limit with disable_sliding_window"
+        spec = replace(spec, windows=())
+    if (config.max_model_len or 0) > limit:
+        raise ValueError(f"max_model_len is {config.max_model_len}, but {why} is {limit}")
+    # Dynamic scaling changes every position's rotation, so it applies only to a context that was asked for.
+    stretches_on_demand = spec.rope is not None and spec.rope.rope_parameters.get("rope_type") == "dynamic"
+    return spec, config.max_model_len or (min(limit, spec.max_positions) if stretches_on_demand else limit)
+
+
+def _fit_context(config: EngineConfig, wanted_len: int, num_blocks: int, warn: bool) -> int:
+    """A context that the cache holds, so that any valid request can run to its end, if need be alone."""
+    capacity = max(num_blocks, 0) * config.block_size
+    if capacity >= wanted_len:
+        return wanted_len
+    remedy = "raise gpu_memory_utilization, num_gpu_blocks_override or tensor_parallel_size"
+    if capacity < 2:
+        raise ValueError(f"the model leaves no memory for a KV cache: {remedy}")
+    if config.max_model_len:
+        raise ValueError(
+            f"max_model_len is {wanted_len}, but the KV cache holds {capacity} tokens: lower it, or {remedy}"
+        )
+    if warn:
+        logger.warning("max_model_len drops from %d to %d, which is what the KV cache holds", wanted_len, capacity)
+    return capacity
+
+
+def _run_every_shape(config: EngineConfig, stepper: Stepper, graphs: Graphs, max_model_len: int) -> None:
+    """Launches every kernel variant, product and collective once. With no plan applied, all rows are inert."""
+    for piece in graphs.pieces().values():
+        piece()
+    for size in bucket_sizes(min(64, stepper.max_tokens)):  # eager steps are not padded, and scoring has its own sizes
+        stepper.forward(Shape(size, 1, True, decode_contexts=(1,), prefills=(Prefill(0, 1, 0),)))
+        score_prompt(stepper, PromptScoring(0, 0, min(size, max_model_len), 0), slot=0, first_token=0)
+    stepper.attention.warm_up()
+
+
+def _gpu_cache_bytes(config: EngineConfig, stepper: Stepper, max_model_len: int, free_at_first: int) -> int:
+    """What `gpu_memory_utilization` leaves after the largest step that the settings allow."""
+    torch.cuda.reset_peak_memory_stats()
+    resting = torch.cuda.memory_allocated()
+    count, num_top = min(stepper.max_tokens, max_model_len), min(config.max_logprobs, stepper.tables.vocab_size)
+    prefill = Prefill(0, count, max_model_len - count)
+    stepper.forward(Shape(stepper.max_tokens, 1, True, decode_contexts=(max_model_len,), prefills=(prefill,)))
+    forward_bytes = torch.cuda.max_memory_allocated() - resting
+    stepper.finish(config.num_slots, 1)
+    score_prompt(stepper, PromptScoring(0, 0, min(count, 512), num_top), slot=0, first_token=0)
+    working_bytes = torch.cuda.max_memory_allocated() - resting
+    # Graphs keep a pool of their own: a shorter forward pass, or the sampler's float32 scores.
+    pool_bytes = max(forward_bytes * min(1, MAX_CAPTURED_TOKENS / stepper.max_tokens), 4 * stepper.logits.numel())
+
+    free, total = _free_bytes(), torch.cuda.mem_get_info()[1]
+    foreign = total - free_at_first  # other processes and engines, and this one's own context
+    allowed = min(config.gpu_memory_utilization * total, 0.98 * total - foreign)
+    return int(allowed - (free_at_first - free) - 1.25 * working_bytes - pool_bytes - _GRAPH_BYTES)
+
+
+def _free_bytes() -> int:
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info()[0]
