@@ -64,7 +64,8 @@ class Dispatcher:
         if num_samples > self._capacity:
             raise ApiError(
                 f"the request asks for {num_samples} samples (prompts times n), "
-                f"but the batch and the queue (max_queue_length) hold {self._capacity}"
+                f"but the batch and the queue (max_queue_length) hold {self._capacity}",
+                param="n",
             )
         if sum(len(group.tracker) for group in self._groups) + num_samples > self._capacity:
             raise ApiError("the queue is full (max_queue_length); try again later", 429, code="queue_full")

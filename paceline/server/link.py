@@ -19,6 +19,7 @@ from paceline.server.messages import Commands, Failed, Report, Started
 _PROGRAM = "paceline.server.driver_process"
 _SILENCE_MS = 200  # after this long without a message, see whether the process is still there
 _CLOSE_TIMEOUT_S = 25
+_MAX_REPORTS_AT_ONCE = 64  # so that even a flood of output leaves HTTP its turns
 
 
 class Link:
@@ -47,11 +48,13 @@ class Link:
         return message.info
 
     async def reports(self) -> AsyncIterator[Report]:
-        """Ends only by raising EngineError. It does not suspend while messages wait, so late chunks merge."""
+        """Ends only by raising EngineError. It seldom suspends while messages wait, so late chunks merge."""
         while True:
-            message = await self._receive()
-            assert isinstance(message, Report)
-            yield message
+            for _ in range(_MAX_REPORTS_AT_ONCE):
+                message = await self._receive()
+                assert isinstance(message, Report)
+                yield message
+            await asyncio.sleep(0)
 
     def send(self, commands: Commands) -> None:
         self._socket.send(encode(commands))
