@@ -36,12 +36,12 @@ def linear(
 
 def choose_tile(launch: Launcher, num_rows: int, layer: Linear) -> Tile | None:
     """A tile of the weights, or None for the vendor's BLAS."""
-    if num_rows > launch.architecture.fused_linear_rows or (num_rows > 1 and layer.weight.itemsize > 2):
+    if num_rows > launch.architecture.fused_linear_rows:
         return None
     num_outputs, num_inputs = layer.weight.shape
     if num_rows == 1:
         return Tile(4, min(1024, triton.next_power_of_2(num_inputs)), 4, 1)
-    return Tile(32 if num_outputs >= 4096 else 16, 256, 4, 4)
+    return Tile(32 if num_outputs >= 4096 else 16, 512 // layer.weight.itemsize, 4, 4)
 
 
 def fused_product(

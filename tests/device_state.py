@@ -1,0 +1,88 @@
+"""Slot tables in a chosen state, for testing kernels without a model: interpreted here, compiled on a GPU."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from paceline.attention.architectures import detect
+from paceline.attention.batch import Partition, Prefill, Shape
+from paceline.attention.launcher import Launcher
+from paceline.protocol import Admission, Plan
+from paceline.sampling_params import SamplingParams
+from paceline.worker.kernels.operands import Scratch
+from paceline.worker.tables import Tables
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+# The interpreter has no real bfloat16.
+DTYPES = [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+BLOCK_SIZE = 16
+
+
+def launcher(architecture=None):
+    return Launcher(architecture or detect(DEVICE), num_compute_units=4)
+
+
+def assert_close(actual, expected):
+    tolerance = 1e-4 if actual.dtype == torch.float32 else 2e-2
+    torch.testing.assert_close(actual.float(), expected.float(), atol=tolerance, rtol=tolerance)
+
+
+def row(computed, count=1, length=None, tokens=None, num_prompt_tokens=None, stop_ids=(), max_length=None, **params):
+    """A row that has `computed` tokens in the cache and now computes `count`; a count of 0 makes it inert."""
+    length = len(tokens) if tokens else length or computed + max(count, 1)
+    return locals()
+
+
+class State:
+    """Applies one plan to fresh tables. Slots and blocks are scattered. Rows with a count above 1 must come last."""
+
+    def __init__(self, rows, partition=None, vocab_size=100, width=1, masks=None, device=DEVICE):
+        rng = random.Random(0)
+        max_len = max(each["length"] for each in rows) + 24
+        blocks_each = -(-max_len // BLOCK_SIZE)
+        self.num_blocks = blocks_each * len(rows)
+        self.slots = rng.sample(range(len(rows) + 2), len(rows))
+        admissions = [
+            Admission(
+                slot=slot,
+                tokens=np.array(each["tokens"] or rng.choices(range(vocab_size), k=each["length"]), np.int32),
+                num_prompt_tokens=each["num_prompt_tokens"] or each["length"],
+                computed=each["computed"],
+                max_length=each["max_length"] or max_len,
+                noise_key=rng.getrandbits(64),
+                stop_ids=list(each["stop_ids"]),
+                params=SamplingParams(**each["params"]),
+                masked=index in (masks or {}),
+            )
+            for index, (slot, each) in enumerate(zip(self.slots, rows, strict=True))
+        ]
+        positions = np.array([each["computed"] for each in rows], np.int32)
+        counts = np.array([each["count"] for each in rows], np.int32)
+        plan = Plan(
+            id=0,
+            admissions=admissions,
+            block_slots=np.repeat(self.slots, blocks_each),
+            block_indices=np.tile(np.arange(blocks_each), len(rows)),
+            block_ids=np.array(rng.sample(range(self.num_blocks), self.num_blocks), np.int32),
+            slots=np.array(self.slots),
+            positions=positions,
+            counts=counts,
+            limits=positions + counts * width,
+            num_steps=1,
+            masks={self.slots[index]: mask for index, mask in (masks or {}).items()},
+        )
+        self.tables = Tables(len(rows) + 2, max_len, BLOCK_SIZE, vocab_size, device)
+        self.tables.apply(plan, [])
+
+        widths = np.maximum(counts, width)
+        starts, decodes = np.cumsum(widths) - widths, counts <= 1
+        prefills = tuple(
+            Prefill(*map(int, each)) for each in zip(starts, counts, positions, strict=True) if each[1] > 1
+        )
+        contexts = tuple((positions[decodes] + width).repeat(width).tolist())
+        self.shape = Shape(int(widths.sum()), len(contexts), bool(prefills), width, contexts, prefills)
+        max_samples = (len(rows) + 2) * width
+        self.scratch = Scratch(self.tables, partition or Partition(4, 64, 32), self.shape.num_tokens + 8, max_samples)
+        self.batch = self.scratch.batch
