@@ -1,0 +1,82 @@
+"""Compiles one launch for a chip that need not be present, and reads what the binary uses."""
+
+import importlib
+import re
+import subprocess
+import tempfile
+from typing import Any
+
+from msgspec import Struct
+
+from paceline.attention.architectures import Architecture
+from paceline.hardware.launches import Launch, target_of
+
+_MATRIX_INSTRUCTION = re.compile(r"^\s*(v_mfma_\w+|v_wmma_\w+|wgmma\.mma_async\S+|mma\.sync\S+)", re.MULTILINE)
+
+
+class KernelReport(Struct, kw_only=True):
+    """An object of `paceline kernels --json`. The figures are None if the kernel did not compile."""
+
+    architecture: str
+    kernel: str
+    variant: str
+    registers: int | None = None
+    spills: int | None = None  # vector registers
+    shared_bytes: int | None = None
+    matrix_instruction: str | None = None
+    violations: list[str] = []
+
+
+def failure(architecture: Architecture, launch: Launch, cause: str) -> KernelReport:
+    report = _blank(architecture, launch)
+    report.violations.append(f"does not compile: {cause}")
+    return report
+
+
+def inspect_launch(architecture: Architecture, launch: Launch, must_be_fast: bool) -> KernelReport:
+    """May abort the process, as LLVM does on some errors."""
+    import triton
+    from triton.compiler import ASTSource
+
+    kernel = getattr(importlib.import_module(launch.module), launch.name)
+    source = ASTSource(kernel, launch.signature, launch.constants, launch.attributes)
+    try:
+        binary = triton.compile(source, target=target_of(architecture), options=launch.options)
+    except Exception as error:  # each stage of the compiler has its own types
+        return failure(architecture, launch, f"{type(error).__name__}: {error}")
+    report = _blank(architecture, launch)
+    report.registers, report.spills, assembly = _read_amd(binary) if "amdgcn" in binary.asm else _read_nvidia(binary)
+    report.shared_bytes = binary.metadata.shared
+    report.matrix_instruction = next(iter(_MATRIX_INSTRUCTION.findall(assembly)), None)
+    if binary.metadata.shared > architecture.shared_bytes:  # Triton itself checks this only as it loads the binary
+        report.violations.append(f"needs more than the {architecture.shared_bytes} bytes of shared memory")
+    if must_be_fast and report.spills:
+        report.violations.append(f"spills {report.spills} registers")
+    wanted = architecture.matrix_instruction
+    if must_be_fast and wanted and "tt.dot" in binary.asm["ttir"] and wanted not in (report.matrix_instruction or ""):
+        report.violations.append(f"multiplies matrices without {wanted}")
+    return report
+
+
+def _blank(architecture: Architecture, launch: Launch) -> KernelReport:
+    return KernelReport(architecture=architecture.name, kernel=launch.name.lstrip("_"), variant=launch.variant)
+
+
+def _read_amd(binary: Any) -> tuple[int, int, str]:
+    assembly = binary.asm["amdgcn"]
+    return _figure(r"\.vgpr_count:\s+", assembly), _figure(r"\.vgpr_spill_count:\s+", assembly), assembly
+
+
+def _read_nvidia(binary: Any) -> tuple[int, int, str]:
+    from triton import knobs
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name], text=True)
+    return _figure("REG:", usage), _figure("STACK:", usage) // 4, binary.asm["ptx"]
+
+
+def _figure(label: str, text: str) -> int:
+    (digits,) = re.findall(label + r"(\d+)", text)
+    return int(digits)

@@ -1,0 +1,124 @@
+"""Records what the engine launches on an architecture, by warming up real models that have no memory behind them."""
+
+import io
+from contextlib import redirect_stderr
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from paceline.attention.architectures import Architecture
+from paceline.attention.launcher import Launcher
+from paceline.config import EngineConfig, SpeculativeConfig
+from paceline.worker.collectives import Collectives
+from paceline.worker.graphs import Graphs
+from paceline.worker.models import describe
+from paceline.worker.stepper import Stepper
+
+_META = torch.device("meta")
+_CONTEXT = 8192
+# A layer's cache on either side of 2 GiB: below it, AMD's backend addresses a tensor with other instructions.
+_SMALL_CACHE, _LARGE_CACHE = 2**28, 2**32
+# Models share their sizes wherever they can, and so most of their binaries.
+_SIZES = {"hidden_size": 4096, "vocab_size": 128256, "num_hidden_layers": 2, "max_position_embeddings": _CONTEXT}
+
+
+class Case(NamedTuple):
+    settings: dict[str, Any]  # a checkpoint's config.json
+    cache_bytes: tuple[int, ...] = (_SMALL_CACHE, _LARGE_CACHE)
+    options: dict[str, Any] = {}  # noqa: RUF012 (of the engine; never changed)
+
+
+def _gated(model_type: str, head_size: int, **settings: Any) -> dict[str, Any]:
+    heads = {"head_dim": head_size, "num_attention_heads": 4096 // head_size, "num_key_value_heads": 1024 // head_size}
+    return {"model_type": model_type, "intermediate_size": 14336, **_SIZES, **heads, **settings}
+
+
+_WINDOWED = {"use_sliding_window": True, "sliding_window": 4096, "max_window_layers": 1}  # the second layer only
+# Every kernel must be launched by one of these. The first ones are also compiled in the types that are not preferred.
+_EVERY_DTYPE = [Case(_gated("llama", head_size), (_LARGE_CACHE,)) for head_size in (64, 128, 256)]
+_PREFERRED_DTYPE = [
+    *(Case(_gated("qwen3", head_size, **_WINDOWED)) for head_size in (64, 128, 256)),
+    Case(_gated("llama", 128), options={"speculative_config": SpeculativeConfig()}),
+    Case({"model_type": "gpt2", "num_attention_heads": 32, **_SIZES, "hidden_size": 2560}, (_LARGE_CACHE,)),
+]
+
+
+class Launch(NamedTuple):
+    """All that selects a binary, in the form that Triton's compiler takes."""
+
+    module: str
+    name: str
+    signature: dict[str, Any]
+    constants: dict[tuple[int, ...], Any]
+    attributes: dict[tuple[int, ...], Any]
+    options: dict[str, Any]
+    variant: str  # for people
+
+
+def target_of(architecture: Architecture) -> Any:
+    from triton.backends.compiler import GPUTarget
+
+    chip = architecture.name if architecture.target == "hip" else int(architecture.name.removeprefix("sm"))
+    return GPUTarget(architecture.target, chip, architecture.wave_size)
+
+
+def record_launches(architecture: Architecture, dtype: torch.dtype | None) -> list[Launch]:
+    """The distinct launches in `dtype`, or else in the types that dtype="auto" can choose."""
+    recorder = _Recorder(architecture)
+    if dtype is None:
+        for case in _PREFERRED_DTYPE:
+            _warm_up(recorder, case, architecture.dtype)
+    for each in [dtype] if dtype else [architecture.dtype, torch.float16]:
+        for case in _EVERY_DTYPE:
+            _warm_up(recorder, case, each)
+    return list(recorder.launches.values())
+
+
+def _warm_up(recorder: Launcher, case: Case, dtype: torch.dtype) -> None:
+    config, spec = EngineConfig(model="none", **case.options), describe(case.settings, {})
+    with redirect_stderr(io.StringIO()):  # the loader's progress bar
+        stepper = Stepper(config, spec, _EmptyTensors(), dtype, _CONTEXT, recorder, Collectives(_META))
+    for size in case.cache_bytes:
+        stepper.allocate_cache(size * spec.num_layers // stepper.block_bytes)
+        for piece in Graphs(config, stepper).pieces().values():
+            piece()
+
+
+class _EmptyTensors:
+    def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
+        return torch.empty(shape, dtype=torch.float16, device=_META)[part]
+
+
+class _Recorder(Launcher):
+    """Follows `JITFunction.run` up to the compiler, with the target's backend in place of the active driver's."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        from triton.compiler import make_backend
+
+        super().__init__(architecture, num_compute_units=128)
+        self.launches: dict[Any, Launch] = {}
+        self._backend = make_backend(target_of(architecture))
+        self._binders: dict[Any, Any] = {}
+
+    def run(self, kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        from triton.runtime.jit import create_function_from_signature
+
+        if kernel not in self._binders:
+            self._binders[kernel] = create_function_from_signature(kernel.signature, kernel.params, self._backend)
+        bound, specialization, options = self._binders[kernel](*arguments, **keywords)
+        if (key := (kernel, *specialization, *options.items())) not in self.launches:
+            _, *source = kernel._pack_args(self._backend, keywords, bound, specialization, options)
+            self.launches[key] = Launch(kernel.module, kernel.__name__, *source, options, _variant(bound, keywords))
+
+
+def _variant(bound: dict[str, Any], keywords: dict[str, Any]) -> str:
+    tensors = [each for each in bound.values() if isinstance(each, Tensor)]
+    narrow = {str(each.dtype).removeprefix("torch.") for each in tensors if each.is_floating_point()} - {"float32"}
+    large = ["over-2GiB"] if any(each.untyped_storage().size() >= 2**31 for each in tensors) else []
+    settings = (
+        f"{name}={value:g}" if isinstance(value, float) else f"{name}={value}"
+        for name, value in keywords.items()
+        if value
+    )
+    return " ".join([*sorted(narrow), *large, *settings])
