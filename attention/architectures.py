@@ -44,6 +44,8 @@ class Architecture:
     decode_tiles: Tiles = field(default_factory=dict)
     decode_programs_per_unit: int = 4  # resident at once on a compute unit; contexts are cut to supply that many
     fused_linear_rows: int = 1  # up to here Triton's matrix products run, and the vendor's BLAS beyond
+    # Of an expert's 16-bit weights, by how many tokens are multiplied with it at once.
+    expert_tiles: Mapping[int, Tile]
     environment: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -61,6 +63,7 @@ _CDNA2 = Architecture(
     reason="MFMA runs the paged kernels",
     prefill_tiles={256: Tile(128, 64, 4, 1), 512: Tile(64, 32, 4, 1), 1024: Tile(32, 16, 4, 1)},
     decode_tiles={256: Tile(16, 64, 4, 1), 512: Tile(16, 32, 4, 1), 1024: Tile(16, 16, 4, 1)},
+    expert_tiles={16: Tile(64, 128, 4, 2), 64: Tile(128, 64, 4, 2), 128: Tile(128, 64, 8, 2)},
     environment={"HIP_FORCE_DEV_KERNARG": "1"},
 )
 _CDNA3 = replace(
@@ -80,6 +83,7 @@ _RDNA3 = Architecture(
     reason="WMMA runs the paged kernels",
     prefill_tiles={256: Tile(64, 16, 4, 1), 1024: Tile(16, 16, 4, 1)},
     decode_tiles={1024: Tile(16, 16, 4, 1)},
+    expert_tiles={16: Tile(64, 64, 4, 2), 64: Tile(64, 32, 4, 2)},
 )
 _RDNA4 = replace(_RDNA3, name="gfx1200", fp8=torch.float8_e4m3fn)
 _RDNA2 = replace(
@@ -87,6 +91,7 @@ _RDNA2 = replace(
     name="gfx1030",
     matrix_instruction=None,
     dtype=torch.float16,
+    expert_tiles={16: Tile(32, 32, 4, 1), 64: Tile(64, 16, 8, 1)},
     prefill="sdpa",
     reason="with no matrix instructions, prefill is left to rocBLAS",
 )
@@ -100,6 +105,7 @@ _AMPERE = Architecture(
     reason="tensor cores run the paged kernels",
     prefill_tiles={256: Tile(64, 64, 4, 2), 512: Tile(64, 32, 8, 2), 1024: Tile(16, 16, 4, 1)},
     decode_tiles={256: Tile(16, 32, 2, 3), 512: Tile(16, 32, 4, 2), 1024: Tile(16, 16, 4, 1)},
+    expert_tiles={16: Tile(32, 256, 2, 4), 64: Tile(128, 64, 4, 3), 128: Tile(128, 64, 8, 3)},
 )
 _HOPPER = replace(
     _AMPERE,
@@ -111,6 +117,7 @@ _HOPPER = replace(
     dependent_launch=True,
     prefill_tiles={256: Tile(64, 64, 4, 3), 512: Tile(64, 32, 4, 2), 1024: Tile(16, 16, 4, 1)},
     fused_linear_rows=32,
+    expert_tiles={16: Tile(32, 256, 2, 4), 64: Tile(128, 64, 4, 4), 128: Tile(256, 64, 8, 4)},
 )
 CPU = Architecture(
     name="cpu",
@@ -126,6 +133,7 @@ CPU = Architecture(
     prefill_tiles={1024: Tile(32, 32, 1, 1)},
     decode_tiles={1024: Tile(16, 32, 1, 1)},
     fused_linear_rows=0,
+    expert_tiles={16: Tile(128, 128, 1, 1), 64: Tile(128, 128, 1, 1)},
 )
 
 ARCHITECTURES = {

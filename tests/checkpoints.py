@@ -1,5 +1,7 @@
 """Tiny random checkpoints of every family, and what transformers computes for them."""
 
+import copy
+
 import torch
 import transformers
 
@@ -17,6 +19,18 @@ LLAMA_LIKE = {
     "initializer_range": 0.15,
 }
 _OPT = {"hidden_size": 64, "ffn_dim": 96, "num_hidden_layers": 2, "num_attention_heads": 4, "init_std": 0.15}
+
+_GEMMA = {**LLAMA_LIKE, "head_dim": 32, "sliding_window": 12, "query_pre_attn_scalar": 20, "initializer_range": 0.08}
+_GEMMA3 = {
+    **_GEMMA,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {"rope_type": "linear", "rope_theta": 1e4, "factor": 8.0},
+    },
+}
+_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
+_EXPERTS = {**LLAMA_LIKE, "head_dim": 16, "num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
 
 
 def _rope(rope_type, **parameters):
@@ -48,6 +62,34 @@ TINY = {
     "opt": ("opt", {**_OPT, "word_embed_proj_dim": 64, "max_position_embeddings": 256}),
     "opt-350m": ("opt", {**_OPT, "word_embed_proj_dim": 32, "do_layer_norm_before": False}),
     "gpt2": ("gpt2", {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256, "initializer_range": 0.15}),
+    "mixtral": ("mixtral", {**LLAMA_LIKE, "num_local_experts": 4, "sliding_window": 12}),
+    "qwen3-moe": ("qwen3_moe", {**_EXPERTS, "norm_topk_prob": True}),
+    "qwen3-moe-some-dense": (
+        "qwen3_moe",
+        {**_EXPERTS, "num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    ),
+    "gemma2": ("gemma2", {**_GEMMA, "head_dim": 256, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0}),
+    "gemma3": ("gemma3_text", _GEMMA3),
+    "gemma3-with-vision": (
+        "gemma3",
+        {
+            "text_config": {**_GEMMA3, "vocab_size": VOCAB_SIZE, "eos_token_id": None},
+            "vision_config": _VISION,
+            "mm_tokens_per_image": 4,
+        },
+    ),
+    "phi3": ("phi3", {**LLAMA_LIKE, "sliding_window": 12}),
+    "phi3-partial-longrope": (
+        "phi3",
+        {
+            **LLAMA_LIKE,
+            "original_max_position_embeddings": 8,
+            "partial_rotary_factor": 0.75,
+            "rope_scaling": {"type": "longrope", "short_factor": [1.0] * 6, "long_factor": [1.5 + i for i in range(6)]},
+        },
+    ),
+    "glm": ("glm", {**LLAMA_LIKE, "head_dim": 24}),
+    "glm4": ("glm4", {**LLAMA_LIKE, "head_dim": 16}),
 }
 
 
@@ -56,7 +98,7 @@ def save_tiny(name, folder, **overrides):
     model_type, settings = TINY[name]
     tokens = {"vocab_size": VOCAB_SIZE, "bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **{**tokens, **settings, **overrides})
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy({**tokens, **settings, **overrides}))
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     with torch.no_grad():
         for parameter in model.parameters():

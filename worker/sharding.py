@@ -13,6 +13,7 @@ class Shard:
     kv_heads: range
     spare: bool  # more ranks than heads: this one repeats a head, and adds nothing to attention's output
     intermediate: range
+    expert_intermediate: range  # every rank holds this part of every expert
     vocab: range  # of equal length on every rank, so it may reach past the vocabulary
     adds_bias: bool  # of products that are summed over ranks
 
@@ -28,18 +29,22 @@ def shard_of(spec: ModelSpec, rank: int, size: int) -> Shard:
         queries = _share(group, len(ranks), rank - ranks.start)
         kv_heads = range(kv_head, kv_head + 1)
         query_heads = range(kv_head * group + queries.start, kv_head * group + queries.stop)
-    aligned = spec.intermediate_size % _ALIGNMENT == 0 and spec.intermediate_size >= _ALIGNMENT * size
-    unit = _ALIGNMENT if aligned else 1
-    units = _share(spec.intermediate_size // unit, size, rank)
     vocab_size = -(-spec.vocab_size // (size * _ALIGNMENT)) * _ALIGNMENT
     return Shard(
         query_heads=query_heads or range(kv_heads.start * group, kv_heads.start * group + 1),
         kv_heads=kv_heads,
         spare=not query_heads,
-        intermediate=range(units.start * unit, units.stop * unit),
+        intermediate=_aligned_share(spec.intermediate_size, size, rank),
+        expert_intermediate=_aligned_share(spec.mixture.intermediate_size if spec.mixture else 0, size, rank),
         vocab=range(rank * vocab_size, (rank + 1) * vocab_size),
         adds_bias=rank == 0,
     )
+
+
+def _aligned_share(total: int, parts: int, index: int) -> range:
+    unit = _ALIGNMENT if total % _ALIGNMENT == 0 and total >= _ALIGNMENT * parts else 1
+    units = _share(total // unit, parts, index)
+    return range(units.start * unit, units.stop * unit)
 
 
 def _share(total: int, parts: int, index: int) -> range:

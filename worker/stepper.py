@@ -14,7 +14,7 @@ from paceline.worker.collectives import Collectives
 from paceline.worker.kernels import Kernels
 from paceline.worker.kernels.operands import Scratch
 from paceline.worker.models.decoder import Decoder
-from paceline.worker.models.rope import rotation_table
+from paceline.worker.models.rope import rotation_tables
 from paceline.worker.models.spec import ModelSpec
 from paceline.worker.models.weights import WeightLoader
 from paceline.worker.sharding import shard_of
@@ -43,7 +43,7 @@ class Stepper:
         self.max_tokens = max(config.token_budget(max_model_len), self.max_samples)
 
         scale = spec.attention_scale or spec.head_size**-0.5
-        heads = Heads(len(shard.query_heads), len(shard.kv_heads), spec.head_size, scale)
+        heads = Heads(len(shard.query_heads), len(shard.kv_heads), spec.head_size, scale, spec.attention_softcap)
         forced = None if config.attention_backend == "auto" else config.attention_backend
         self.attention = Attention(launch, forced, heads, self.max_tokens, not any(spec.windows), dtype, device)
         self.tables = Tables(config.num_slots, max_model_len, config.block_size, spec.vocab_size, device)
@@ -52,7 +52,7 @@ class Stepper:
         self.logits = torch.zeros(self.max_samples, len(shard.vocab) * collectives.size, dtype=dtype, device=device)
 
         self._kernels = Kernels(launch if launch.architecture.target != "cpu" or forced == "triton" else None)
-        rotations = rotation_table(spec, max_model_len, device)
+        rotations = rotation_tables(spec, max_model_len, device)
         self.model = Decoder(spec, weights, rotations, self._kernels, self.attention, collectives)
         self._config = config
         self._num_layers = spec.num_layers

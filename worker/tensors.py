@@ -1,6 +1,7 @@
 """Reads parts of a checkpoint's tensors. Files are mapped, so a rank touches only the bytes of its own shard."""
 
 import pickle
+import re
 import zipfile
 from pathlib import Path
 from typing import Any, Protocol
@@ -9,10 +10,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-_BASE_PREFIXES = ("model.", "transformer.")  # present or not, by the class that saved the checkpoint
+# Present or not, by the class that saved the checkpoint.
+_BASE_PREFIXES = re.compile(r"^((model|transformer|language_model)\.)+")
 
 
 class Tensors(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
     def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
         """A part of the tensor `name`, which must have `shape` as a whole."""
 
@@ -22,10 +26,13 @@ class FileTensors:
         self._tensors: dict[str, Any] = {}
         for path in paths:
             try:
-                self._tensors |= {_bare(name): tensor for name, tensor in _open(path).items()}
+                self._tensors |= {_BASE_PREFIXES.sub("", name): tensor for name, tensor in _open(path).items()}
             except (SafetensorError, RuntimeError, EOFError, OSError, pickle.UnpicklingError) as error:
                 cause = str(error).strip().partition("\n")[0]
                 raise OSError(f"{path} is truncated, damaged or holds more than weights: {cause}") from None
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
 
     def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
         if (tensor := self._tensors.get(name)) is None:
@@ -47,6 +54,9 @@ class RandomTensors:
         self._device = device
         self._generator = torch.Generator(device).manual_seed(0)
 
+    def __contains__(self, name: str) -> bool:
+        return True
+
     def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
         size = [len(range(whole)[cut]) for whole, cut in zip(shape, part, strict=True)]
         return torch.empty(size, dtype=self._dtype, device=self._device).uniform_(
@@ -59,7 +69,3 @@ def _open(path: Path) -> dict[str, Any]:
         file = safe_open(path, "pt")
         return {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (it is no mapping)
     return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-
-
-def _bare(name: str) -> str:
-    return next((name.removeprefix(prefix) for prefix in _BASE_PREFIXES if name.startswith(prefix)), name)

@@ -3,7 +3,7 @@
 from functools import partial
 
 from paceline.attention.launcher import Launcher
-from paceline.worker.kernels import torch_layers, torch_sampler, torch_step
+from paceline.worker.kernels import torch_experts, torch_layers, torch_sampler, torch_step
 
 
 class Kernels:
@@ -13,6 +13,7 @@ class Kernels:
         self.normalize = torch_layers.normalize
         self.linear = torch_layers.linear
         self.rotate_and_store = torch_layers.rotate_and_store
+        self.mix_experts = torch_experts.mix_experts
         self.draft = torch_step.draft
         self.prepare = torch_step.prepare
         self.sample = torch_sampler.sample
@@ -24,6 +25,7 @@ class Kernels:
         from paceline.worker.kernels import (
             triton_advance,
             triton_draft,
+            triton_experts,
             triton_linear,
             triton_pointwise,
             triton_prepare,
@@ -34,6 +36,7 @@ class Kernels:
         self.normalize = partial(triton_pointwise.normalize, launch)
         self.linear = partial(triton_linear.linear, launch)
         self.rotate_and_store = partial(triton_rotary.rotate_and_store, launch)
+        self.mix_experts = partial(triton_experts.mix_experts, launch)
         self.draft = partial(triton_draft.draft, launch)
         self.prepare = partial(triton_prepare.prepare, launch)
         self.sample = partial(triton_sampler.sample, launch)

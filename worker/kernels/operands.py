@@ -30,6 +30,17 @@ class Linear(NamedTuple):
         return len(self.weight) // (1 + self.gated)
 
 
+class Experts(NamedTuple):
+    """Gated MLPs, of which each token uses the few that the router scores highest."""
+
+    router: Linear
+    up: Tensor  # [experts, 2 * intermediate, hidden]: gates, then their partners
+    down: Tensor  # [experts, hidden, intermediate]
+    activation: str
+    per_token: int
+    renormalize: bool  # the chosen experts' shares sum to 1, rather than those of all
+
+
 class Scratch:
     """int32 buffers at fixed addresses, which `prepare` fills from the tables at the start of each step.
 

@@ -7,7 +7,7 @@ from paceline.attention.batch import Batch, Shape
 from paceline.attention.dispatch import Attention
 from paceline.worker.collectives import Collectives
 from paceline.worker.kernels import Kernels
-from paceline.worker.kernels.operands import Linear, Norm
+from paceline.worker.kernels.operands import Experts, Linear, Norm
 from paceline.worker.models.spec import ModelSpec
 from paceline.worker.models.weights import Weights
 
@@ -17,7 +17,7 @@ class Decoder:
         self,
         spec: ModelSpec,
         weights: Weights,
-        rotations: Tensor | None,
+        rotations: list[Tensor | None],
         kernels: Kernels,
         attention: Attention,
         collectives: Collectives,
@@ -29,6 +29,8 @@ class Decoder:
         self._attention = attention
         self._collectives = collectives
         self._windows = spec.windows or (0,) * spec.num_layers
+        # Rounded to the model's type, as transformers does.
+        self._embedding_scale = torch.tensor(spec.embedding_scale, dtype=weights.embedding.dtype, device="cpu").item()
 
     def forward(self, batch: Batch, shape: Shape, caches: list[Tensor], hidden: Tensor) -> None:
         """Stores the step's KV, and leaves the residual stream in `hidden`, [tokens, hidden_size]."""
@@ -36,14 +38,26 @@ class Decoder:
         qkv = attention.qkv[: shape.num_tokens]
         attention.begin_step(shape)
         self._embed(batch, hidden)
-        for layer, cache, window in zip(self._weights.layers, caches, self._windows, strict=True):
+        layers = zip(self._weights.layers, caches, self._windows, self._rotations, strict=True)
+        for layer, cache, window, rotations in layers:
             kernels.linear(hidden, layer.qkv, norm=layer.attention_norm if norm_first else None, out=qkv)
-            kernels.rotate_and_store(
-                qkv, attention.heads, layer.query_norm, layer.key_norm, self._rotations, batch, cache
-            )
-            self._add(hidden, attention(cache, batch, shape, window), layer.output, layer.attention_norm)
-            inner = kernels.linear(hidden, layer.up, norm=layer.mlp_norm if norm_first else None)
-            self._add(hidden, inner, layer.down, layer.mlp_norm)
+            kernels.rotate_and_store(qkv, attention.heads, layer.query_norm, layer.key_norm, rotations, batch, cache)
+            attended = attention(cache, batch, shape, window)
+            self._add(hidden, attended, layer.output, layer.output_norm, layer.attention_norm)
+            if isinstance(layer.mlp, Experts):
+                self._add_experts(hidden, layer.mlp, layer.mlp_norm)
+                self._collectives.all_reduce(hidden)
+            else:
+                inner = kernels.linear(hidden, layer.mlp.up, norm=layer.mlp_norm if norm_first else None)
+                self._add(hidden, inner, layer.mlp.down, layer.mlp.down_norm, layer.mlp_norm)
+
+    def warm_up(self, hidden: Tensor) -> None:
+        """Launches the experts' kernels, whose tiles follow a step's size, at all sizes up to that of `hidden`."""
+        for layer in self._weights.layers:
+            if isinstance(layer.mlp, Experts):
+                for power in range(len(hidden).bit_length() + 1):
+                    self._add_experts(hidden[: 2**power], layer.mlp, layer.mlp_norm)
+                return
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
         """Fills `out`, [rows, padded vocabulary], alike on every rank."""
@@ -54,6 +68,8 @@ class Decoder:
             self._kernels.linear(hidden, weights.head, norm=norm, out=out)
         else:
             self._collectives.gather_columns(self._kernels.linear(hidden, weights.head, norm=norm), out)
+        if cap := self._spec.logit_softcap:
+            out.div_(cap).tanh_().mul_(cap)
 
     def _embed(self, batch: Batch, hidden: Tensor) -> None:
         weights, ids = self._weights, batch.token_ids[: len(hidden)]
@@ -65,14 +81,29 @@ class Decoder:
             own_rows = rows.clamp(0, len(weights.embedding) - 1)
             torch.mul(weights.embedding.index_select(0, own_rows), (rows == own_rows)[:, None], out=embedded)
             self._collectives.all_reduce(embedded)
+        if self._embedding_scale != 1:
+            embedded *= self._embedding_scale
         if weights.project_in is not None:
             self._kernels.linear(embedded, weights.project_in, out=hidden)
         if weights.positions is not None:
             hidden += weights.positions.index_select(0, batch.positions[: len(hidden)])
 
-    def _add(self, hidden: Tensor, inputs: Tensor, linear: Linear, norm: Norm | None) -> None:
+    def _add(
+        self, hidden: Tensor, inputs: Tensor, linear: Linear, product_norm: Norm | None, norm: Norm | None
+    ) -> None:
         """Ends a block. One rank alone keeps the residual, or the sum over ranks would multiply it."""
+        if product_norm is not None:
+            product = self._kernels.linear(inputs, linear)
+            self._collectives.all_reduce(product)
+            hidden += self._kernels.normalize(product, product_norm)
+            return
         self._kernels.linear(inputs, linear, out=hidden, accumulate=self._collectives.rank == 0)
         self._collectives.all_reduce(hidden)
         if self._spec.norm_after and norm is not None:
             hidden.copy_(self._kernels.normalize(hidden, norm))
+
+    def _add_experts(self, hidden: Tensor, experts: Experts, norm: Norm | None) -> None:
+        """This rank's term of the sum over ranks. Each has the whole router, so all choose the same experts."""
+        inputs = hidden if norm is None else self._kernels.normalize(hidden, norm)
+        scores = self._kernels.linear(inputs, experts.router)
+        self._kernels.mix_experts(inputs, scores, experts, hidden, accumulate=self._collectives.rank == 0)

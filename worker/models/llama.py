@@ -18,7 +18,7 @@ _SOURCES = {
     "up": Source("layers.{layer}.mlp.up_proj"),
     "down": Source("layers.{layer}.mlp.down_proj"),
 }
-_HEAD_NORMS = {
+HEAD_NORMS = {
     "query_norm": Source("layers.{layer}.self_attn.q_norm"),
     "key_norm": Source("layers.{layer}.self_attn.k_norm"),
 }
@@ -38,11 +38,11 @@ def describe(config: Any) -> ModelSpec:
         num_kv_heads=config.num_key_value_heads,
         head_size=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
         max_positions=config.max_position_embeddings,
-        activation=activation_named(config.hidden_act),
+        activation=activation_named(getattr(config, "hidden_activation", None) or config.hidden_act),
         norm_eps=config.rms_norm_eps,
         biased=frozenset(attention_biases + mlp_biases),
         rope=config,
-        windows=tuple(config.sliding_window if kind == "sliding_attention" else 0 for kind in kinds),
+        windows=tuple((config.sliding_window or 0) if kind == "sliding_attention" else 0 for kind in kinds),
     )
 
 
@@ -57,4 +57,4 @@ def describe_qwen2(config: Any) -> ModelSpec:
 
 def describe_qwen3(config: Any) -> ModelSpec:
     spec = describe(config)
-    return replace(spec, sources={**spec.sources, **_HEAD_NORMS})
+    return replace(spec, sources={**spec.sources, **HEAD_NORMS})

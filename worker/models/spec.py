@@ -16,7 +16,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 
 class Source(NamedTuple):
-    """A module of the checkpoint, without the leading "model." or "transformer."; `{layer}` is filled in."""
+    """A module of the checkpoint, without a leading "model." or the like. `{layer}` and `{expert}` are filled in."""
 
     name: str
     offset: int = 0  # its first output row, where several are stored as one
@@ -25,11 +25,27 @@ class Source(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Mixture:
+    """Experts that take the place of the MLP in some layers."""
+
+    layers: frozenset[int]
+    num_experts: int
+    per_token: int
+    intermediate_size: int
+    renormalize: bool
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.per_token <= self.num_experts:
+            raise ValueError(f"a token cannot use {self.per_token} of {self.num_experts} experts")
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     """A part exists if `sources` names it.
 
     The model's own: embedding, positions, project_in, final_norm, project_out, head (else tied to the embedding).
-    Each layer's: attention_norm, query, key, value, query_norm, key_norm, output, mlp_norm, gate, up, down.
+    Each layer's: attention_norm, query, key, value, query_norm, key_norm, output, output_norm, mlp_norm, gate, up,
+    down, down_norm. A layer of the mixture has router, expert_gate, expert_up and expert_down for gate, up and down.
     """
 
     sources: Mapping[str, Source]
@@ -45,11 +61,19 @@ class ModelSpec:
     norm_eps: float
     layer_norm: bool = False  # rather than RMS
     norm_after: bool = False  # of the residual sum, rather than of a block's input
+    norm_offset: float = 0.0  # added to every norm's weights
     biased: frozenset[str] = frozenset()  # the linear parts that have a bias
     rope: Any = None  # the transformers config whose `rope_parameters` apply
+    rope_kinds: tuple[str, ...] = ()  # for each layer, its key in `rope_parameters`, if there are several sets
+    rope_fraction: float = 1.0  # of a head's dimensions, the first ones, that turn
+    rope_interleaved: bool = False  # a dimension turns with its neighbour, rather than with the other half
     windows: tuple[int, ...] = ()  # for each layer; 0 or absent is none
     attention_scale: float | None = None
+    attention_softcap: float = 0.0  # 0 is none
+    logit_softcap: float = 0.0
     embedding_size: int | None = None
+    embedding_scale: float = 1.0
+    mixture: Mixture | None = None
     eos_token_ids: tuple[int, ...] = ()
     dtype: str = "float32"
 
@@ -58,9 +82,27 @@ class ModelSpec:
             raise ValueError(f"{self.num_heads} query heads cannot share {self.num_kv_heads} KV heads evenly")
         if self.head_size > 256 or self.head_size % 2:
             raise ValueError(f"a head size of {self.head_size} is not supported: it must be even and at most 256")
+        if not 0 < self.rope_size <= self.head_size or self.rope_size % 2:
+            raise ValueError(f"RoPE cannot turn {self.rope_size} of a head's {self.head_size} dimensions")
+
+    @property
+    def rope_size(self) -> int:
+        return int(self.head_size * self.rope_fraction)
 
 
 def activation_named(name: str) -> Activation:
     if name not in _ACTIVATIONS:
         raise ValueError(f"the activation {name!r} is not supported; these are: {', '.join(_ACTIVATIONS)}")
     return _ACTIVATIONS[name]
+
+
+def fused_qkv(name: str, spec: ModelSpec) -> dict[str, Source]:
+    """The sources of queries, keys and values that are stored as one module, in that order."""
+    queries, keys = spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size
+    offsets = {"query": 0, "key": queries, "value": queries + keys}
+    return {part: Source(name, offset, queries + 2 * keys) for part, offset in offsets.items()}
+
+
+def fused_gate_up(name: str, spec: ModelSpec) -> dict[str, Source]:
+    size = spec.intermediate_size
+    return {"gate": Source(name, 0, 2 * size), "up": Source(name, size, 2 * size)}
