@@ -93,12 +93,16 @@ TINY = {
 }
 
 
-def save_tiny(name, folder, **overrides):
-    """Writes a checkpoint with no tokenizer and no EOS id, and returns transformers' model."""
+def tiny_config(name, **overrides):
     model_type, settings = TINY[name]
     tokens = {"vocab_size": VOCAB_SIZE, "bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+    return transformers.AutoConfig.for_model(model_type, **copy.deepcopy({**tokens, **settings, **overrides}))
+
+
+def save_tiny(name, folder, **overrides):
+    """Writes a checkpoint with no tokenizer and no EOS id, and returns transformers' model."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy({**tokens, **settings, **overrides}))
+    config = tiny_config(name, **overrides)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     with torch.no_grad():
         for parameter in model.parameters():

@@ -35,6 +35,16 @@ def test_each_backend_works_with_chunks_and_windows(tiny, name, backend):
     assert stats["compiles_after_warmup"] == 0
 
 
+@pytest.mark.parametrize("name", ["qwen3-moe", "gemma2"])
+def test_experts_and_capped_wide_heads_work_in_triton(tiny, name):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    folder, model = tiny(name)
+    with LLM(folder, **CPU | {"device": device}, dtype="float32", attention_backend="triton") as llm:
+        params = SamplingParams(temperature=0, max_tokens=2, logprobs=0, prompt_logprobs=0)
+        assert_agrees(model, llm.generate(random_prompts(14), params, use_tqdm=False)[0])
+        assert llm.stats()["compiles_after_warmup"] == 0
+
+
 @pytest.mark.parametrize("name", [SMOLLM, GPT2])
 def test_real_checkpoints_agree_with_transformers(name):
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
