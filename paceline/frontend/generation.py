@@ -26,14 +26,15 @@ class Sample:
         self._watches_text = bool(params.stop)
         self._num_decoded = 0
         self._num_taken = 0
-        self._finish_taken = False
+        self.finish_taken = False
 
     def add(self, token: int, logprobs: TokenLogprobs | None) -> bool:
         """Returns whether the token completes a stop string, which finishes the sample."""
         self.token_ids.append(token)
         if logprobs is not None:
             self._logprobs.append(logprobs)
-        if self._watches_text and (stop := self._decode(may_stop=len(self.token_ids) > self.request.params.min_tokens)):
+        length = len(self.token_ids)
+        if self._watches_text and (stop := self._decode(length, may_stop=length > self.request.params.min_tokens)):
             self.finish_reason, self._stop_reason = "stop", stop
             return True
         return False
@@ -49,31 +50,33 @@ class Sample:
         tokens = self.request.prompt[len(known) : len(known) + len(scores)]
         known += [self._describe(token, score, num_top) for token, score in zip(tokens, scores, strict=True)]
 
-    def take(self) -> CompletionOutput | None:
+    def take(self, most_tokens: int | None) -> CompletionOutput | None:
         """What is new since the last call, if anything."""
         params = self.request.params
-        if self._finish_taken or (self._num_taken == len(self.token_ids) and self.finish_reason is None):
+        if self.finish_taken or (self._num_taken == len(self.token_ids) and self.finish_reason is None):
             return None
-        self._finish_taken = self.finish_reason is not None
+        tokens = self.token_ids[self._num_taken : most_tokens and self._num_taken + most_tokens]
+        self._num_taken += len(tokens)
+        self.finish_taken = self.finish_reason is not None and self._num_taken == len(self.token_ids)
         if params.max_tokens == 0:
             return CompletionOutput(self.request.sample_index, "", [], finish_reason="length")
-        tokens, self._num_taken = self.token_ids[self._num_taken :], len(self.token_ids)
         output = CompletionOutput(self.request.sample_index, "", tokens)
-        output.finish_reason, output.stop_reason = self.finish_reason, self._stop_reason
+        if self.finish_taken:
+            output.finish_reason, output.stop_reason = self.finish_reason, self._stop_reason
         if self._text is not None:
-            self._decode(may_stop=False)
-            if self.finish_reason is not None:
+            self._decode(self._num_taken, may_stop=False)
+            if self.finish_taken:
                 self._text.close()
             output.text = self._text.take()
         if params.logprobs is not None:
-            scores, self._logprobs = self._logprobs, []
+            scores, self._logprobs = self._logprobs[: len(tokens)], self._logprobs[len(tokens) :]
             output.logprobs = [self._describe(*pair, params.logprobs) for pair in zip(tokens, scores, strict=True)]
             self._cumulative_logprob += sum(score.logprob for score in scores)
             output.cumulative_logprob = self._cumulative_logprob
         return output
 
-    def _decode(self, may_stop: bool) -> str | None:
-        tokens, self._num_decoded = self.token_ids[self._num_decoded :], len(self.token_ids)
+    def _decode(self, end: int, may_stop: bool) -> str | None:
+        tokens, self._num_decoded = self.token_ids[self._num_decoded : end], max(self._num_decoded, end)
         if tokens and tokens[-1] in self.request.stop_ids and not self.request.params.include_stop_str_in_output:
             tokens.pop()
         return self._text.add(tokens, may_stop) if self._text is not None and tokens else None
@@ -104,9 +107,10 @@ class Generation:
     def finished(self) -> bool:
         return self.failure is not None or all(sample.finish_reason for sample in self.samples)
 
-    def take(self) -> RequestOutput | None:
+    def take(self, most_tokens: int | None = None) -> RequestOutput | None:
         """What is new since the last call, if anything: the whole result, if first called when finished.
 
+        What a sample has beyond `most_tokens` is left for the next call.
         The first item carries the prompt's logprobs. Raises ValueError or EngineError if the request failed.
         """
         if self.failure is not None:
@@ -114,10 +118,11 @@ class Generation:
         first = self.requests[0]
         if self._prompt_logprobs_due and len(self.prompt_logprobs) < len(first.prompt):
             return None
-        outputs = [output for sample in self.samples if (output := sample.take()) is not None]
+        outputs = [output for sample in self.samples if (output := sample.take(most_tokens)) is not None]
         if not outputs:
             return None
         scores, self._prompt_logprobs_due = self.prompt_logprobs if self._prompt_logprobs_due else None, False
+        finished = all(sample.finish_taken for sample in self.samples)
         return RequestOutput(
-            str(first.id), self.prompt, first.prompt, scores, outputs, self.finished, self.num_cached_tokens
+            str(first.id), self.prompt, first.prompt, scores, outputs, finished, self.num_cached_tokens
         )

@@ -36,6 +36,7 @@ class Tokenizer:
             self._fast.no_padding()
         self._anchor = self.encode("a", add_special_tokens=False)
         self._anchor_text = self.decode(self._anchor)
+        self._pieces: dict[int, str] = {}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         check_text("the prompt", text)
@@ -48,7 +49,9 @@ class Tokenizer:
 
     def decode_piece(self, token_id: int) -> str:
         """One token's text in mid-sentence: on its own, SentencePiece would drop its leading space."""
-        return self.decode([*self._anchor, token_id])[len(self._anchor_text) :]
+        if token_id not in self._pieces:
+            self._pieces[token_id] = self.decode([*self._anchor, token_id])[len(self._anchor_text) :]
+        return self._pieces[token_id]
 
     def render_chat(self, messages: Conversation, **template_arguments: Any) -> str:
         """The prompt for a conversation. It has its special tokens already: encode it without adding any."""

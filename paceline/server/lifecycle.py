@@ -136,7 +136,7 @@ async def _http(app: App, listener: socket.socket) -> AsyncIterator[None]:
             proxy_headers=False,
             backlog=BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_S,
-            timeout_graceful_shutdown=_FLUSH_TIMEOUT_S,
+            timeout_graceful_shutdown=2 * _FLUSH_TIMEOUT_S,
         )
     )
     serving = asyncio.create_task(server.serve([listener]))
@@ -144,6 +144,9 @@ async def _http(app: App, listener: socket.socket) -> AsyncIterator[None]:
         yield
     finally:
         server.should_exit = True
+        await asyncio.wait([serving], timeout=_FLUSH_TIMEOUT_S)
+        for connection in list(server.server_state.connections):  # those whose clients do not read
+            connection.transport.abort()
         await serving
 
 

@@ -6,9 +6,11 @@ from collections.abc import AsyncIterator
 from paceline.frontend.generation import Generation
 from paceline.outputs import RequestOutput
 
+_PIECE_TOKENS = 256  # spelling out more at once, with logprobs, would hold up every other stream
+
 
 class Run:
-    """Holds no queue: news stays in the generations, so a slow reader gets larger pieces and costs no more memory."""
+    """Holds no queue of pieces: news stays in the generations, and a slow reader gets it in larger ones."""
 
     def __init__(self, generations: list[Generation], streamed: bool, arrived_s: float) -> None:
         self.generations = generations
@@ -39,8 +41,21 @@ class Run:
             news, self._news = self._news, []
             for index in news:
                 self._noted[index] = False
-                if (result := self.generations[index].take()) is not None:
+                result = await self._take_piece(index) if self._streamed else await self._take_whole(index)
+                if result is not None:
                     num_unfinished -= result.finished
                     yield index, result
             if num_unfinished and self._error is not None:
                 raise self._error
+
+    async def _take_piece(self, index: int) -> RequestOutput | None:
+        generation = self.generations[index]
+        most_tokens = max(1, _PIECE_TOKENS // len(generation.samples))
+        result = generation.take(most_tokens)
+        if result is not None and any(len(output.token_ids) == most_tokens for output in result.outputs):
+            self.note(index)
+            await asyncio.sleep(0)
+        return result
+
+    async def _take_whole(self, index: int) -> RequestOutput | None:
+        return await asyncio.to_thread(self.generations[index].take)  # nothing else touches a finished generation
