@@ -1,0 +1,147 @@
+"""Starting, stopping and failing, with a tiny model."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tests.ray_cluster import is_running, wait_until
+from tests.serving import ENDLESS, SERVE, events, serving, tiny_model
+
+
+@pytest.fixture
+def model(tmp_path):
+    return tiny_model(tmp_path)
+
+
+def await_gone(processes):
+    wait_until(lambda: not any(map(is_running, processes)), "every process to end")
+
+
+def test_a_stop_lets_streams_finish_until_a_second_signal(model, tmp_path):
+    (tmp_path / "key").write_text("from-a-file\n")
+    (tmp_path / "template").write_text("{{ messages[0].content }}!")
+    settings = {"api-key-file": "key", "chat-template": "template"}
+    (tmp_path / "serve.yaml").write_text(
+        "".join(f"{name}: {tmp_path / value}\n" for name, value in settings.items()) + "port: 1\ndrain_timeout_s: 600"
+    )
+    with serving(*model, f"--config={tmp_path / 'serve.yaml'}", wait=False) as server:
+        http = server.http
+        http.headers["authorization"] = "Bearer from-a-file"
+        assert [http.get(route).status_code for route in ("/health", "/ready", "/v1/models")] == [200, 503, 503]
+        server.await_log("Ready to serve")
+        assert httpx.get(f"{server.url}/v1/models").status_code == 401
+        chat = http.post("/tokenize", json={"messages": [{"role": "user", "content": "Hi"}]}).json()
+        assert chat == http.post("/tokenize", json={"prompt": "Hi!"}).json()
+        (driver,) = server.descendants()
+        driver.suspend()  # so that both streams are open for certain when the signal comes
+        with (
+            server.stream(**ENDLESS | {"max_tokens": 50}, return_token_ids=True) as short,
+            server.stream(**ENDLESS) as endless,
+        ):
+            driver.terminate()  # as `ray job stop` does
+            server.process.terminate()
+            server.await_log("Draining")
+            driver.resume()
+            assert [http.get(route).status_code for route in ("/health", "/ready")] == [200, 503]
+            assert http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
+            assert sum(len(chunk["choices"][0]["token_ids"]) for chunk in events(short)) == 50
+            server.process.send_signal(signal.SIGINT)
+            assert "shut down" in list(events(endless))[-1]["error"]["message"]
+        assert server.process.wait(60) == 0 and not is_running(driver)
+
+
+def test_a_reader_that_has_stalled_holds_up_neither_others_nor_the_drain(model):
+    body = json.dumps(ENDLESS | {"stream": True, "logprobs": 20, "n": 16})
+    with serving(*model, "--drain-timeout-s=1") as server, socket.socket() as stalled:
+        stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
+        stalled.connect(("127.0.0.1", httpx.URL(server.url).port))
+        stalled.sendall(
+            f"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
+        )
+        wait_until(lambda: server.metrics().get("generated_tokens_total", 0) > 6000, "more than a socket holds")
+        reply = server.http.post("/v1/completions", json=ENDLESS | {"max_tokens": 5})
+        assert reply.json()["usage"]["completion_tokens"] == 5
+        server.process.terminate()
+        assert server.process.wait(60) == 0 and "Traceback" not in server.log()
+
+
+def test_the_death_of_a_driver_fails_its_requests_and_the_server(model):
+    with serving(*model) as server, server.stream(**ENDLESS) as stream:
+        server.descendants()[0].kill()
+        assert "killed by signal 9" in list(events(stream))[-1]["error"]["message"]
+        assert server.process.wait(60) == 1
+        assert "paceline: error: the driver process was killed by signal 9" in server.log()
+
+
+def test_a_stop_while_loading_is_clean(model):
+    with serving(*model, "--host=0.0.0.0", wait=False) as server:
+        children = wait_until(server.descendants, "the driver process")
+        server.process.terminate()
+        assert server.process.wait(60) == 0 and not any(map(is_running, children))
+        assert "WARNING No API key" in server.log() and "Traceback" not in server.log()
+
+
+def test_the_driver_does_not_outlive_the_front_end(model):
+    with serving(*model) as server:
+        (driver,) = server.descendants()
+        server.process.kill()
+        await_gone([driver])
+
+
+def test_a_start_that_fails_names_the_cause(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for arguments, message in [
+            ([], "give a MODEL"),
+            (["m", f"--port={taken.getsockname()[1]}"], "cannot listen on 127.0.0.1"),
+            (["m", f"--api-key-file={tmp_path / 'absent'}"], "absent"),
+            ([str(tmp_path), "--port=0"], "config.json"),
+        ]:
+            result = subprocess.run([*SERVE, *arguments], capture_output=True, text=True)
+            assert result.returncode == 1 and "Traceback" not in result.stderr
+            assert message in result.stderr.partition("paceline: error: ")[2]
+
+
+def test_two_groups_share_the_work_and_cover_for_each_other_until_restarts_run_out(model):
+    def complete(prompt, **fields):
+        reply = server.http.post("/v1/completions", json=ENDLESS | {"prompt": prompt, "max_tokens": 8, **fields})
+        return reply.raise_for_status().json()
+
+    with serving(*model, "--data-parallel-size=2", "--max-restarts=1") as server:
+        first, second = complete(["Same", "Same"])["choices"]
+        assert first["text"] != second["text"]  # each is its group's first request, so their seeds must differ
+        assert [server.metrics()["generated_tokens_total", group] for group in (0, 1)] == [8, 8]
+        prefix = list(range(100, 356))
+        cached = [complete([*prefix, last])["usage"]["prompt_tokens_details"]["cached_tokens"] for last in range(4)]
+        assert cached == [0, 256, 256, 256]
+
+        victim, survivor = server.workers()
+        victim.kill()
+        server.await_metrics(ready=1)
+        assert server.http.get("/ready").status_code == 200
+        assert complete(["a", "b"])["usage"]["completion_tokens"] == 16
+        server.await_metrics(ready=2, restarts_total=1)
+
+        processes = server.descendants()
+        with server.stream(**ENDLESS | {"prompt": ["a", "b"]}) as stream:  # one prompt on each group
+            (replacement,) = set(server.workers()) - {survivor}
+            replacement.kill()
+            error = list(events(stream))[-1]["error"]
+        assert error["type"] == "server_error" and "max_restarts=1" in error["message"]
+        assert server.process.wait(60) == 1
+        await_gone(processes)
+
+
+def test_a_short_soak(model, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    script = Path(__file__).parents[1] / "benchmarks" / "serving_soak.py"
+    flags = ["--streams=16", "--kills=1", "--requests-per-phase=16"]
+    report = json.loads(subprocess.check_output([sys.executable, script, *flags, "--", *model]))
+    assert report["ready_statuses_in_recovery"] == [503]
+    assert report["restarts"] == 1 and report["completed"] > 0 and report["disconnected"] > 0
+    assert (report["wrong"], report["failed"], report["kv_cache_usage_at_end"]) == (0, 0, 0)
