@@ -201,8 +201,8 @@ def _grouped_product(
         program -= tl.sum(tl.where(earlier, programs, 0))
         count = tl.load(counts_ptr + expert)
         band, rows = program // tl.cdiv(count, ROWS), program % tl.cdiv(count, ROWS) * ROWS + rows
-        # Rows past the end repeat the last pair, which spares the loop a mask.
-        pairs, present = tl.load(members_ptr + expert * num_tokens + tl.minimum(rows, count - 1)), rows < count
+        present = rows < count
+        pairs = tl.load(members_ptr + expert * num_tokens + rows, mask=present, other=0)
 
     lines, depths = band * HEIGHT + tl.arange(0, HEIGHT), tl.arange(0, DEPTH)
     lines = lines % HALVES * OUTPUTS + lines // HALVES % OUTPUTS  # each gate is followed by its partner
@@ -211,11 +211,9 @@ def _grouped_product(
     input_cells = inputs_ptr + ((pairs // PAIRS_PER_INPUT).to(tl.int64)[:, None] * INPUTS + depths[None, :])
     sums = tl.zeros([ROWS, HEIGHT], tl.float32)
     for start in range(0, INPUTS, DEPTH):
-        if INPUTS % DEPTH == 0:
-            x, weights = tl.load(input_cells + start), tl.load(weight_cells + start)
-        else:
-            x = tl.load(input_cells + start, mask=start + depths[None, :] < INPUTS, other=0.0)
-            weights = tl.load(weight_cells + start, mask=start + depths[:, None] < INPUTS, other=0.0)
+        inside = tl.full([DEPTH], 1, tl.int1) if INPUTS % DEPTH == 0 else start + depths < INPUTS
+        x = tl.load(input_cells + start, mask=present[:, None] & inside[None, :], other=0.0)
+        weights = tl.load(weight_cells + start, mask=inside[:, None], other=0.0)
         sums = tl.dot(x, weights, sums, input_precision="ieee")
     if GATE is None:
         result = sums
