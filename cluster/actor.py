@@ -6,6 +6,7 @@ torch and the hub's client read the environment when first imported or used, so 
 import functools
 import logging
 import os
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -89,13 +90,13 @@ class Rank:
         return self._seat
 
     @_plain_errors
-    def open(self, config: EngineConfig, seats: list[Seat], share_gpu: bool) -> tuple[str, int]:
-        """Opens the device. On rank 0, returns the address at which the ranks meet."""
+    def open(self, config: EngineConfig, seats: list[Seat], share_gpu: bool) -> tuple[str, int] | None:
+        """Opens the device. On rank 0, returns where the ranks meet: a host and a port, or a file and 0."""
         seat = self._seat
         self._rank, self._size = seats.index(seat), len(seats)
         num_local_ranks = sum(other.node_id == seat.node_id for other in seats)
-        host = "127.0.0.1" if num_local_ranks == len(seats) else seat.host
-        _choose_interface(host)
+        on_one_node = num_local_ranks == len(seats)
+        _choose_interface("127.0.0.1" if on_one_node else seat.host)
         if share_gpu:  # NCCL refuses two ranks on one GPU unless it takes them for two hosts
             os.environ.update(NCCL_HOSTID=f"paceline-rank-{self._rank}", NCCL_IB_DISABLE="1")
         logging.basicConfig(format=f"%(levelname)s rank {self._rank}: %(message)s")
@@ -109,25 +110,25 @@ class Rank:
 
         if seat.gpu_index is None:
             if config.device == "auto" and torch.cuda.is_available():
-                raise ValueError(
-                    f"Ray counts no GPU, but node {seat.host} has some: install the amdsmi package where they are "
-                    "AMD's, or start the node with --num-gpus, or ask for device='cpu'"
+                logger.warning(
+                    "running on the CPU, because Ray counts none of this node's GPUs: "
+                    "install the amdsmi package if they are AMD's, or start the node with --num-gpus"
                 )
             torch.set_num_threads(self._inheritance.num_threads or max(1, _num_cores(seat) // num_local_ranks))
         self._device = open_device("cpu" if seat.gpu_index is None else "cuda", seat.gpu_index or 0)
-        if self._rank or self._size == 1:
-            return host, 0
-        self._store = Collectives.host_store(host)
-        return host, self._store.port
+        if self._rank:
+            return None
+        if on_one_node:  # torch's TCP store asks DNS for the name of each peer, even on loopback
+            node: Any = ray._private.worker._global_node
+            return f"{node.get_session_dir_path()}/paceline-{uuid.uuid4().hex}", 0
+        self._store = Collectives.host_store(seat.host)
+        return seat.host, self._store.port
 
     @_plain_errors
     def join(self, host: str, port: int, timeout_s: float) -> None:
         from paceline.worker.collectives import Collectives
 
-        if self._size == 1:
-            self._collectives = Collectives(self._device)
-        else:
-            self._collectives = Collectives.join(self._device, self._rank, self._size, host, port, timeout_s)
+        self._collectives = Collectives.join(self._device, self._rank, self._size, host, port, timeout_s)
 
     @_plain_errors
     def load(self, config: EngineConfig) -> EngineInfo:

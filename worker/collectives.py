@@ -36,7 +36,7 @@ class Collectives:
 
     @classmethod
     def join(cls, device: torch.device, rank: int, size: int, host: str, port: int, timeout_s: float) -> "Collectives":
-        """Returns once an all-reduce has given the right sum on this rank."""
+        """Returns once an all-reduce has given the right sum on this rank. With port 0, `host` is a file to meet in."""
         if size == 1:
             return cls(device)
         joined: Future[Collectives] = Future()
@@ -61,7 +61,8 @@ class Collectives:
     def _connect(cls, device: torch.device, rank: int, size: int, host: str, port: int) -> "Collectives":
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        store = dist.TCPStore(host, port, timeout=_PATIENCE)
+        store = dist.TCPStore(host, port) if port else dist.FileStore(host, size)
+        store.set_timeout(_PATIENCE)
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
         collectives = cls(device, rank, size, store)
