@@ -14,8 +14,8 @@ from paceline.errors import EngineError
 
 logger = logging.getLogger(__name__)
 
-_POLL_S = 0.02
-_PATIENCE_S = 5.0
+_POLL_S = 0.2
+_ANSWER_S = 3.0  # ample for Ray to place a group that fits
 
 
 class Placement(NamedTuple):
@@ -61,12 +61,15 @@ class _Search:
         return Placement(group, resource, amount)
 
     def _reserve(self, resource: str, amount: float, strategy: str) -> PlacementGroup:
+        """STRICT_PACK, a mere preference, soon raises TimeoutError."""
         group = placement_group([{resource: amount}] * self._config.tensor_parallel_size, strategy)
         start = time.monotonic()
         try:
             while placement_group_table(group)["state"] != "CREATED":
-                if strategy == "PACK" or time.monotonic() - start < _PATIENCE_S:
-                    self._wait(resource, amount, patient=time.monotonic() - start < _PATIENCE_S)
+                if time.monotonic() - start < _ANSWER_S:
+                    self._pause(_POLL_S / 10)
+                elif strategy == "PACK":
+                    self._wait(resource, amount)
                 else:
                     raise TimeoutError
         except BaseException:
@@ -75,14 +78,14 @@ class _Search:
             raise
         return group
 
-    def _wait(self, resource: str, amount: float, patient: bool = False) -> None:
-        waited_s, timeout_s = time.monotonic() - self._start, self._config.placement_timeout_s
-        if not patient and waited_s > timeout_s:
+    def _wait(self, resource: str, amount: float) -> None:
+        timeout_s = self._config.placement_timeout_s
+        if time.monotonic() - self._start > timeout_s:
             raise EngineError(f"{self._shortage(resource, amount)}; gave up after placement_timeout_s={timeout_s:g}")
-        if not patient and waited_s > _PATIENCE_S and not self._warned:
+        if not self._warned:
             self._warned = True
             logger.warning("%s; waiting up to %g s", self._shortage(resource, amount), timeout_s)
-        self._pause(_POLL_S if patient else 10 * _POLL_S)
+        self._pause(_POLL_S)
 
     def _shortage(self, resource: str, amount: float) -> str:
         size, total = self._config.tensor_parallel_size, sum(_supplies(resource))

@@ -24,7 +24,7 @@ from paceline.protocol import EngineInfo
 
 logger = logging.getLogger(__name__)
 
-_NETWORK_SILENCE_S = 4.0  # a node that loses power closes no connection
+_NETWORK_SILENCE_S = 3.5  # a node that loses power closes no connection
 _EXIT_GRACE_S = 1.0
 
 
@@ -51,7 +51,9 @@ class Ranks:
         calls = [actor.open.remote(config, self.seats, share_gpu) for actor in actors]
         host, port = self._gather(calls, "open its device", config, "load_timeout_s")[0]
         calls = [actor.join.remote(host, port, config.rendezvous_timeout_s) for actor in actors]
-        self._gather(calls, "finish the first all-reduce", config, "rendezvous_timeout_s")
+        # The ranks' own error says more, but one that is frozen cannot raise it.
+        self._gather(calls, "finish the first all-reduce", config, "rendezvous_timeout_s", margin_s=5)
+        logger.info("loading %s", config.model)
         if share_gpu:
             config = msgspec.structs.replace(config, gpu_memory_utilization=config.gpu_memory_utilization / 2)
         info = self._gather([actor.load.remote(config) for actor in actors], "load", config, "load_timeout_s")[0]
@@ -117,11 +119,13 @@ class Ranks:
                 silence_s = silence_s if endpoint.public_key is None else min(silence_s, _NETWORK_SILENCE_S)
                 channel.connect(endpoint, config.rendezvous_timeout_s, silence_s)
 
-    def _gather(self, calls: Sequence[Any], task: str, config: EngineConfig, setting: str) -> list[Any]:
+    def _gather(
+        self, calls: Sequence[Any], task: str, config: EngineConfig, setting: str, margin_s: float = 0
+    ) -> list[Any]:
         """Every rank's answer. The first failure is raised at once, since the others may be waiting for that rank."""
         futures = [call.future() for call in calls]
         timeout_s = getattr(config, setting)
-        deadline = time.monotonic() + timeout_s
+        deadline = time.monotonic() + timeout_s + margin_s
         while True:
             done, pending = wait(futures, 0.1)
             self._pause(0)

@@ -18,7 +18,17 @@ from paceline.config import EngineConfig
 from paceline.errors import EngineError
 from paceline.protocol import Plan, StepResult, decoder, encode
 
-_INHERITED = ("NCCL_", "RCCL_", "HSA_", "PACELINE_", "HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE")
+_INHERITED = (
+    "NCCL_",
+    "RCCL_",
+    "HSA_",
+    "HIP_FORCE_",
+    "TORCH_BLAS_",
+    "PACELINE_",
+    "HF_TOKEN",
+    "HF_ENDPOINT",
+    "HF_HUB_OFFLINE",
+)
 _NOT_INHERITED = ("NCCL_SOCKET_IFNAME", "NCCL_HOSTID", "PACELINE_API_KEY")
 _WATCH_S = 0.1
 

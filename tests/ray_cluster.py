@@ -1,10 +1,9 @@
 """Real Ray clusters for tests: `ray start --block` with token authentication, on free ports.
 
-    with ray_cluster(num_cpus=0, networked=True) as cluster:
-        node = cluster.add_node(num_cpus=2, host=cluster.add_host())
-        subprocess.run([...], env=os.environ | cluster.env)
-
-Ray reads its token once a process, so run each cluster's drivers as child processes.
+with ray_cluster(num_cpus=0, networked=True) as cluster:
+    node = cluster.add_node(num_cpus=2, host=cluster.add_host())
+    subprocess.run([...], env=os.environ | cluster.env)
+    with cluster.in_sight(), LLM(...) as llm: ...
 """
 
 import contextlib
@@ -19,12 +18,16 @@ import tempfile
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 import pytest
 from huggingface_hub.constants import HF_HOME
 
 RAY = [sys.executable, "-m", "ray.scripts.scripts"]
+
+# For a head's `env`: Ray gives up a killed node in about a second, not fifteen.
+QUICK_HEALTH_CHECKS = {"RAY_health_check_initial_delay_ms": "0", "RAY_health_check_period_ms": "200"}
 
 
 def wait_until(condition, what, timeout_s=180):
@@ -122,6 +125,15 @@ class RayCluster:
                 f"link set {self._bridge} address 02:00:00:00:00:01 up",
                 f"addr add {self.host.ip}/24 dev {self._bridge}",
             )
+
+    @contextlib.contextmanager
+    def in_sight(self):
+        """Lets drivers in this process join the cluster."""
+        from ray._private import ray_constants
+
+        multi_node = patch.object(ray_constants, "ENABLE_RAY_CLUSTER", self._bridge is not None)
+        with patch.dict(os.environ, self.env), multi_node:
+            yield
 
     def add_host(self):
         """A new network namespace that reaches this one and the other hosts. Needs `networked=True`."""

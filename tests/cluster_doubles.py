@@ -1,0 +1,95 @@
+"""Stand-ins for AMD hardware, and ranks with one fault each. A test puts a rank in `paceline.cluster.ranks.Rank`."""
+
+import json
+import os
+import signal
+import sys
+import threading
+
+import ray.cloudpickle
+
+from paceline.cluster.actor import Rank
+from paceline.cluster.visibility import CUDA, HIP, ROCR
+from paceline.protocol import EngineInfo
+
+ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])  # workers may not be able to import the tests
+
+AMDSMI_STUB = """
+class AmdSmiInitFlags:
+    INIT_AMD_GPUS = 2
+class AmdSmiMemoryType:
+    VRAM = 0
+class AmdSmiLibraryException(Exception):
+    pass
+def amdsmi_init(flags=None):
+    pass
+def amdsmi_shut_down():
+    pass
+def amdsmi_get_processor_handles():
+    return list(range(8))
+def amdsmi_get_gpu_id(handle):
+    return 0x74A1
+"""
+NO_AMDSMI = "raise ImportError('amdsmi is not installed')"
+
+
+class RankOnPretendGpu(Rank):
+    """Gets the CPU from `open_device`. The engine's description lists what each rank asked for, and could see."""
+
+    def open(self, *arguments):
+        import torch
+
+        from paceline.worker import devices
+
+        def open_device(kind, index):
+            names = [ROCR, HIP, CUDA, "NCCL_HOSTID", "NCCL_P2P_DISABLE"]
+            seen = {name: os.environ[name] for name in names if name in os.environ}
+            self._opened = [kind, index, seen]
+            return torch.device("cpu")
+
+        devices.open_device, torch.cuda.is_available = open_device, lambda: True
+        return super().open(*arguments)
+
+    def join(self, *arguments):
+        import torch
+
+        torch.cuda.is_available = lambda: False
+        super().join(*arguments)
+
+    def load(self, config):
+        return EngineInfo(8, [], 16, 1, json.dumps(self._collectives.exchange(self._opened)))
+
+    def serve(self):
+        threading.Event().wait()
+
+
+class FrozenAtJoin(Rank):
+    def join(self, *arguments):
+        if self._rank == 1:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        return super().join(*arguments)
+
+
+CRASHES, RAISES, HANGS = 1001, 1002, 1003
+
+
+class FragileRank(Rank):
+    """The last rank fails on admitting a request whose seed is one of the three above."""
+
+    def load(self, config):
+        info = super().load(config)
+        submit = self._runner.submit
+
+        def fragile_submit(plan):
+            seeds = {admission.params.seed for admission in plan.admissions}
+            if CRASHES in seeds:
+                os._exit(1)
+            if RAISES in seeds:
+                raise RuntimeError("an illegal memory access")
+            if HANGS in seeds:
+                threading.Event().wait()
+            submit(plan)
+
+        if self._rank == self._size - 1:
+            self._runner.submit = fragile_submit
+        return info
