@@ -23,6 +23,15 @@ class Tile(NamedTuple):
     waves_per_eu: int = 0  # AMD only; 0 leaves it to the compiler
 
 
+class LinkFault(NamedTuple):
+    """A reported failure of collectives between several GPUs of one kind."""
+
+    rocm: str  # the release, or its leading numbers
+    symptom: str
+    remedy: str
+    cured_by: str | None = None  # a variable which, set to 1, avoids it
+
+
 Tiles = Mapping[int, Tile]  # by the most bytes of one head's vector: 256 is head size 128 in 16 bits
 
 
@@ -42,11 +51,13 @@ class Architecture:
     dependent_launch: bool = False
     prefill_tiles: Tiles = field(default_factory=dict)
     decode_tiles: Tiles = field(default_factory=dict)
-    decode_programs_per_unit: int = 4  # resident at once on a compute unit; contexts are cut to supply that many
+    decode_programs_per_unit: int = 4  # contexts are cut to supply each compute unit with about this many
     fused_linear_rows: int = 1  # up to here Triton's matrix products run, and the vendor's BLAS beyond
     # Of an expert's 16-bit weights, by how many tokens are multiplied with it at once.
     expert_tiles: Mapping[int, Tile]
     environment: Mapping[str, str] = field(default_factory=dict)
+    pcie_only: bool = False  # its cards have no direct links to each other
+    link_faults: tuple[LinkFault, ...] = ()
 
 
 def tile_for(tiles: Tiles, head_size: int, dtype: torch.dtype) -> Tile:
@@ -61,7 +72,13 @@ _CDNA2 = Architecture(
     matrix_instruction="mfma",
     dtype=torch.bfloat16,
     reason="MFMA runs the paged kernels",
-    prefill_tiles={256: Tile(128, 64, 4, 1), 512: Tile(64, 32, 4, 1), 1024: Tile(32, 16, 4, 1)},
+    # The largest that need at most 256 registers, which leaves room for a second wave on each SIMD.
+    prefill_tiles={
+        128: Tile(128, 64, 4, 1),
+        256: Tile(128, 32, 4, 1),
+        512: Tile(64, 16, 4, 1),
+        1024: Tile(32, 16, 4, 1),
+    },
     decode_tiles={256: Tile(16, 64, 4, 1), 512: Tile(16, 32, 4, 1), 1024: Tile(16, 16, 4, 1)},
     expert_tiles={16: Tile(64, 128, 4, 2), 64: Tile(128, 64, 4, 2), 128: Tile(128, 64, 8, 2)},
     environment={"HIP_FORCE_DEV_KERNARG": "1"},
@@ -81,17 +98,26 @@ _RDNA3 = Architecture(
     matrix_instruction="wmma",
     dtype=torch.bfloat16,
     reason="WMMA runs the paged kernels",
-    prefill_tiles={256: Tile(64, 16, 4, 1), 1024: Tile(16, 16, 4, 1)},
-    decode_tiles={1024: Tile(16, 16, 4, 1)},
+    pcie_only=True,
+    # Its WMMA holds each operand twice, so wide heads fit into 256 registers only when spread over many warps.
+    prefill_tiles={128: Tile(64, 32, 4, 1), 256: Tile(64, 16, 8, 1), 1024: Tile(16, 16, 16, 1)},
+    decode_tiles={128: Tile(16, 64, 4, 1), 256: Tile(16, 32, 4, 1), 1024: Tile(16, 16, 16, 1)},
     expert_tiles={16: Tile(64, 64, 4, 2), 64: Tile(64, 32, 4, 2)},
 )
-_RDNA4 = replace(_RDNA3, name="gfx1200", fp8=torch.float8_e4m3fn)
+_RDNA4 = replace(
+    _RDNA3,
+    name="gfx1200",
+    fp8=torch.float8_e4m3fn,
+    prefill_tiles={256: Tile(64, 32, 4, 1), 512: Tile(64, 16, 8, 1), 1024: Tile(16, 16, 8, 1)},
+    decode_tiles={256: Tile(16, 64, 4, 1), 512: Tile(16, 32, 4, 1), 1024: Tile(16, 16, 8, 1)},
+)
 _RDNA2 = replace(
     _RDNA3,
     name="gfx1030",
     matrix_instruction=None,
     dtype=torch.float16,
     expert_tiles={16: Tile(32, 32, 4, 1), 64: Tile(64, 16, 8, 1)},
+    decode_tiles={256: Tile(4, 32, 4, 1), 1024: Tile(4, 16, 8, 1)},  # with no matrix instructions, rows need no padding
     prefill="sdpa",
     reason="with no matrix instructions, prefill is left to rocBLAS",
 )
@@ -115,8 +141,10 @@ _HOPPER = replace(
     reason="tensor cores run the paged kernels, and cuDNN is faster on long prompts",
     dense_prefill=True,
     dependent_launch=True,
-    prefill_tiles={256: Tile(64, 64, 4, 3), 512: Tile(64, 32, 4, 2), 1024: Tile(16, 16, 4, 1)},
-    fused_linear_rows=32,
+    prefill_tiles={256: Tile(64, 64, 4, 2), 512: Tile(64, 32, 4, 2), 1024: Tile(16, 16, 4, 1)},
+    decode_tiles={128: Tile(16, 128, 4, 3), 256: Tile(16, 64, 4, 3), 512: Tile(16, 32, 4, 3), 1024: Tile(16, 16, 4, 1)},
+    decode_programs_per_unit=2,
+    fused_linear_rows=64,
     expert_tiles={16: Tile(32, 256, 2, 4), 64: Tile(128, 64, 4, 4), 128: Tile(256, 64, 8, 4)},
 )
 CPU = Architecture(
@@ -142,11 +170,18 @@ ARCHITECTURES = {
         _CDNA2,
         _CDNA3,
         _CDNA4,
-        _RDNA3,
+        replace(_RDNA3, link_faults=(LinkFault("7.2.1", "collectives fail", "use another release of ROCm"),)),
         replace(_RDNA3, name="gfx1101"),
         replace(_RDNA3, name="gfx1151"),
         _RDNA4,
-        replace(_RDNA4, name="gfx1201"),
+        replace(
+            _RDNA4,
+            name="gfx1201",
+            link_faults=(
+                LinkFault("7.2", "the first collective deadlocks", "use ROCm 7.1.1, which was reported to work"),
+                LinkFault("10.0", "the host hangs", "set NCCL_P2P_DISABLE=1", cured_by="NCCL_P2P_DISABLE"),
+            ),
+        ),
         _RDNA2,
         _AMPERE,
         _HOPPER,
@@ -165,6 +200,13 @@ def lookup(chip: str) -> Architecture:
     family = _FAMILIES[max((start for start in _FAMILIES if name.startswith(start)), key=len, default="gfx")]
     logger.warning("%s is not in the architecture table: using the settings of %s", name, family.name)
     return replace(family, name=name)
+
+
+def torch_build() -> tuple[str, str | None]:
+    """The target that torch was built for, and the release of ROCm or CUDA that it was built with."""
+    if torch.version.hip:  # of HIP's version, only the first two numbers are ROCm's
+        return "hip", getattr(torch.version, "rocm", None) or ".".join(torch.version.hip.split(".")[:2])
+    return ("cuda", torch.version.cuda) if torch.version.cuda else ("cpu", None)
 
 
 def detect(device: torch.device) -> Architecture:

@@ -9,6 +9,7 @@ import torch
 from paceline.attention.architectures import Architecture, detect
 from paceline.attention.batch import Prefill, Shape
 from paceline.attention.launcher import Launcher
+from paceline.attention.tuning import tuned
 from paceline.config import EngineConfig
 from paceline.protocol import EngineInfo, PromptScoring
 from paceline.worker.checkpoint import read_model, weight_files
@@ -30,9 +31,11 @@ _GRAPH_BYTES = GIB // 2  # what the driver keeps for the graphs themselves, and 
 def start(config: EngineConfig, collectives: Collectives) -> tuple[Stepper, Graphs, Launcher, EngineInfo]:
     device = collectives.device
     on_gpu = device.type != "cpu"
-    launch = _launcher(config, collectives)
-    spec, wanted_len = _choose_context(config, read_model(config))
-    dtype = _choose_dtype(config, spec, launch.architecture)
+    launch = open_launcher(config, collectives)
+    spec, wanted_len = choose_context(config, read_model(config))
+    dtype = choose_dtype(config, spec, launch.architecture)
+    group_size = spec.num_heads // spec.num_kv_heads
+    launch.architecture = tuned(launch.architecture, dtype, spec.head_size, group_size, collectives.exchange)
     free_at_first = _free_bytes() if on_gpu else 0
     tensors = RandomTensors(dtype, device) if config.load_format == "dummy" else FileTensors(weight_files(config))
     stepper = Stepper(config, spec, tensors, dtype, wanted_len, launch, collectives)
@@ -60,13 +63,14 @@ def start(config: EngineConfig, collectives: Collectives) -> tuple[Stepper, Grap
 
     description = (
         f"{collectives.size} x {launch.architecture.name}, {str(dtype).removeprefix('torch.')}, "
-        f"{stepper.attention.description}, a cache of {num_blocks * config.block_size:,} tokens"
+        f"{stepper.attention.description}, {f'{len(graphs)} graphs' if graphs else 'eager'}, "
+        f"a cache of {num_blocks * config.block_size:,} tokens"
     )
     info = EngineInfo(spec.vocab_size, list(spec.eos_token_ids), max_model_len, num_blocks, description)
     return stepper, graphs, launch, info
 
 
-def _launcher(config: EngineConfig, collectives: Collectives) -> Launcher:
+def open_launcher(config: EngineConfig, collectives: Collectives) -> Launcher:
     device, architecture = collectives.device, detect(collectives.device)
     if len(set(names := collectives.exchange(architecture.name))) > 1:
         raise ValueError(f"the ranks of one group need GPUs of one architecture, but they have {', '.join(names)}")
@@ -77,13 +81,13 @@ def _launcher(config: EngineConfig, collectives: Collectives) -> Launcher:
     return Launcher(architecture, num_compute_units=2)
 
 
-def _choose_dtype(config: EngineConfig, spec: ModelSpec, architecture: Architecture) -> torch.dtype:
+def choose_dtype(config: EngineConfig, spec: ModelSpec, architecture: Architecture) -> torch.dtype:
     if config.dtype != "auto":
         return getattr(torch, config.dtype)
     return torch.float16 if spec.dtype == "float16" and architecture.dtype == torch.bfloat16 else architecture.dtype
 
 
-def _choose_context(config: EngineConfig, spec: ModelSpec) -> tuple[ModelSpec, int]:
+def choose_context(config: EngineConfig, spec: ModelSpec) -> tuple[ModelSpec, int]:
     limit, why = context_limit(spec), "the model's limit"
     if config.disable_sliding_window and any(spec.windows):
         limit, why = min(limit, *filter(None, spec.windows)), "the limit with disable_sliding_window"
@@ -120,6 +124,7 @@ def _run_every_shape(config: EngineConfig, stepper: Stepper, graphs: Graphs, max
         stepper.forward(Shape(size, 1, True, decode_contexts=(1,), prefills=(Prefill(0, 1, 0),)))
         score_prompt(stepper, PromptScoring(0, 0, min(size, max_model_len), 0), slot=0, first_token=0)
     stepper.attention.warm_up()
+    stepper.model.warm_up(stepper.hidden)
 
 
 def _gpu_cache_bytes(config: EngineConfig, stepper: Stepper, max_model_len: int, free_at_first: int) -> int:

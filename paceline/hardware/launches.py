@@ -40,6 +40,9 @@ _EVERY_DTYPE = [Case(_gated("llama", head_size), (_LARGE_CACHE,)) for head_size 
 _PREFERRED_DTYPE = [
     *(Case(_gated("qwen3", head_size, **_WINDOWED)) for head_size in (64, 128, 256)),
     Case(_gated("llama", 128), options={"speculative_config": SpeculativeConfig()}),
+    Case(_gated("gemma2", 256, query_pre_attn_scalar=256), (_LARGE_CACHE,)),  # caps its scores
+    Case(_gated("qwen3_moe", 128, num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768), (_LARGE_CACHE,)),
+    Case(_gated("mixtral", 128, num_local_experts=16), (_LARGE_CACHE,)),  # its experts' weights exceed 2 GiB
     Case({"model_type": "gpt2", "num_attention_heads": 32, **_SIZES, "hidden_size": 2560}, (_LARGE_CACHE,)),
 ]
 
@@ -83,9 +86,13 @@ def _warm_up(recorder: Launcher, case: Case, dtype: torch.dtype) -> None:
         stepper.allocate_cache(size * spec.num_layers // stepper.block_bytes)
         for piece in Graphs(config, stepper).pieces().values():
             piece()
+    stepper.model.warm_up(stepper.hidden)
 
 
 class _EmptyTensors:
+    def __contains__(self, name: str) -> bool:
+        return True
+
     def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
         return torch.empty(shape, dtype=torch.float16, device=_META)[part]
 
@@ -108,8 +115,13 @@ class _Recorder(Launcher):
             self._binders[kernel] = create_function_from_signature(kernel.signature, kernel.params, self._backend)
         bound, specialization, options = self._binders[kernel](*arguments, **keywords)
         if (key := (kernel, *specialization, *options.items())) not in self.launches:
-            _, *source = kernel._pack_args(self._backend, keywords, bound, specialization, options)
-            self.launches[key] = Launch(kernel.module, kernel.__name__, *source, options, _variant(bound, keywords))
+            _, signature, constants, attributes = kernel._pack_args(
+                self._backend, keywords, bound, specialization, options
+            )
+            variant = _variant(bound, keywords)
+            self.launches[key] = Launch(
+                kernel.module, kernel.__name__, signature, constants, attributes, options, variant
+            )
 
 
 def _variant(bound: dict[str, Any], keywords: dict[str, Any]) -> str:

@@ -1,0 +1,41 @@
+"""Times a piece of work as the engine would run it: replayed from a graph, or launched from Python."""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+_CALLS_PER_SAMPLE = 8
+_NUM_SAMPLES = 5
+
+
+def capture(work: Callable[[], object]) -> torch.cuda.CUDAGraph:
+    """`work` must have run eagerly on the current stream, which must not be the default one."""
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    graph.capture_begin(capture_error_mode="thread_local")
+    try:
+        work()
+    finally:
+        graph.capture_end()
+    return graph
+
+
+def seconds_per_call(work: Callable[[], object], device: torch.device, captured: bool) -> float:
+    """The best of a few samples, since whatever disturbs one can only slow it."""
+
+    def repeated() -> None:
+        for _ in range(_CALLS_PER_SAMPLE):
+            work()
+
+    work()
+    sample = capture(repeated).replay if captured else repeated
+    synchronize = torch.get_device_module(device).synchronize
+    durations_s = []
+    for _ in range(_NUM_SAMPLES):
+        synchronize()
+        start = time.perf_counter()
+        sample()
+        synchronize()
+        durations_s.append(time.perf_counter() - start)
+    return min(durations_s) / _CALLS_PER_SAMPLE

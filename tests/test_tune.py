@@ -1,0 +1,161 @@
+import json
+import math
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+import torch
+
+from paceline.attention import triton_decode
+from paceline.attention.architectures import ARCHITECTURES, CPU, Tile, tile_for
+from paceline.attention.tuning import Settings, key_for, read_tunings, store_tuning, tuned, tuning_path
+from paceline.commands import main
+from paceline.config import EngineConfig
+from paceline.hardware import timing, tuner
+from paceline.worker import startup
+from paceline.worker.checkpoint import read_model
+from paceline.worker.collectives import Collectives
+from tests.device_state import DEVICE, launcher
+
+MI300 = ARCHITECTURES["gfx942"]
+KEY = key_for(MI300, torch.bfloat16, 128, 4)
+SETTINGS = Settings(
+    decode="reference",
+    decode_tile=Tile(16, 128, 2, 2),
+    decode_programs_per_unit=3,
+    prefill="sdpa",
+    prefill_tile=Tile(32, 16, 2, 1, 2),
+)
+
+
+@pytest.fixture(autouse=True)
+def tuning_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("PACELINE_TUNING_FILE", str(tmp_path / "new" / "tuning.json"))
+    return tuning_path()
+
+
+def alone(value):
+    return [json.loads(json.dumps(value))]
+
+
+def test_the_stored_format(tuning_file):
+    store_tuning(KEY, SETTINGS)
+    key = {"chip": "gfx942", "triton": KEY.triton, "dtype": "bfloat16", "head_size": 128, "queries_per_kv_head": 4}
+    settings = {"decode": "reference", "decode_tile": [16, 128, 2, 2, 0], "decode_programs_per_unit": 3}
+    settings |= {"prefill": "sdpa", "prefill_tile": [32, 16, 2, 1, 2]}
+    assert json.loads(tuning_file.read_text()) == {"version": 1, "entries": [{"key": key, "settings": settings}]}
+
+
+def test_the_file_is_in_the_cache_folder_by_default(monkeypatch, tmp_path):
+    monkeypatch.delenv("PACELINE_TUNING_FILE")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert tuning_path() == tmp_path / "paceline" / "tuning.json"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"chip": "gfx950"}, {"triton": "1.0"}, {"dtype": "float16"}, {"head_size": 64}, {"queries_per_kv_head": 8}],
+)
+def test_a_result_applies_only_to_what_was_measured(change):
+    other = msgspec.structs.replace(KEY, **change)
+    store_tuning(other, SETTINGS)
+    assert tuned(MI300, torch.bfloat16, 128, 4, alone) is MI300
+    store_tuning(KEY, SETTINGS)
+    assert read_tunings().keys() == {KEY, other}
+    entry = tuned(MI300, torch.bfloat16, 128, 4, alone)
+    assert (entry.decode, entry.prefill, entry.decode_programs_per_unit) == ("reference", "sdpa", 3)
+    assert tile_for(entry.decode_tiles, 128, torch.bfloat16) == SETTINGS.decode_tile
+    assert tile_for(entry.prefill_tiles, 128, torch.bfloat16) == SETTINGS.prefill_tile
+
+
+def test_the_first_ranks_file_decides():
+    assert (
+        tuned(MI300, torch.bfloat16, 128, 4, lambda own: [*alone(msgspec.to_builtins(SETTINGS)), own]).prefill == "sdpa"
+    )
+    store_tuning(KEY, SETTINGS)
+    assert tuned(MI300, torch.bfloat16, 128, 4, lambda own: [None, own]) is MI300
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"version": 1', '"version": 2', "version 2"),
+        ('"sdpa"', '"flash"', "flash"),
+        ("32,", "33,", "powers of two"),
+        ('"entries"', "", "malformed"),
+    ],
+)
+def test_an_unusable_file_is_ignored_by_the_engine_and_kept_by_the_command(tuning_file, caplog, old, new, cause):
+    store_tuning(KEY, SETTINGS)
+    tuning_file.write_text(text := tuning_file.read_text().replace(old, new))
+    assert tuned(MI300, torch.bfloat16, 128, 4, alone) is MI300
+    assert cause in caplog.text
+    with pytest.raises(SystemExit, match=f"tuning.json.*{cause}"):
+        main(["tune", "model"])
+    assert tuning_file.read_text() == text
+
+
+def test_the_engine_starts_with_the_stored_winners(tiny):
+    config = EngineConfig(model=tiny()[0], max_model_len=64, max_num_seqs=2)
+    spec = read_model(config)
+    store_tuning(key_for(CPU, torch.float32, spec.head_size, spec.num_heads // spec.num_kv_heads), SETTINGS)
+    info = startup.start(config, Collectives(torch.device("cpu")))[-1]
+    assert "reference decode and sdpa prefill (measured by paceline tune)" in info.description
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="there is a GPU")
+def test_the_command_needs_a_gpu(tiny, tuning_file):
+    with pytest.raises(SystemExit, match="tuning needs a GPU"):
+        main(["tune", tiny()[0]])
+    assert not tuning_file.exists()
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="its tiles are those of the interpreter")
+def test_the_fastest_right_candidate_wins(tiny, monkeypatch):
+    """With made-up times. The tile that seems fastest decodes wrongly, and all ways to prefill tie."""
+    real_decode, last = triton_decode.decode, {}
+
+    def decode(launch, partition, heads, queries, *arguments):
+        last["columns"] = tile_for(launch.architecture.decode_tiles, heads.size, queries.dtype).columns
+        real_decode(launch, partition, heads, queries, *arguments)
+        if last["columns"] == 64:
+            arguments[-1].mul_(1.01)
+
+    def seconds(work, device, captured):
+        last.clear()
+        work()
+        return {16: 1.0, 32: 2.0, 64: 0.1}.get(last.get("columns"), 1.5)
+
+    monkeypatch.setattr(triton_decode, "decode", decode)
+    monkeypatch.setattr(tuner, "seconds_per_call", seconds)
+    monkeypatch.setattr(tuner, "_neighbours", lambda tile, _: [tile._replace(columns=each) for each in (32, 16, 64)])
+    monkeypatch.setattr(tuner, "_NUM_LAYERS", 1)
+    trials, config = [], EngineConfig(model=tiny()[0], max_model_len=32, max_num_seqs=1, tensor_parallel_size=2)
+    best = tuner.Tuner(config, DEVICE, launcher(), trials.append).run()
+
+    assert (best.decode, best.decode_tile.columns) == ("triton", 16)  # against the table's sdpa and 32
+    assert (best.prefill, best.prefill_tile) == (CPU.prefill, CPU.prefill_tiles[1024])
+    failed = [trial for trial in trials if trial.problem]
+    assert {(trial.settings.decode_tile.columns, trial.seconds) for trial in failed} == {(64, math.inf)}
+    assert "off from the reference by 1.00%" in failed[0].problem
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES.values(), ids=ARCHITECTURES)
+def test_the_tables_setting_is_among_the_candidates(architecture):
+    table = tuner._table_settings(architecture, 128, architecture.dtype)
+    for phase in ("decode", "prefill"):
+        candidates = list(tuner._candidates(phase, table).values())
+        assert table in candidates
+        assert len(candidates) >= 8
+
+
+def test_timing_takes_the_best_sample_for_one_call(monkeypatch):
+    clock, costs = [0.0], iter([100.0, *[3.0] * 8, *[2.0] * 8, *[5.0] * 24])
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    assert timing.seconds_per_call(lambda: clock.insert(0, clock[0] + next(costs)), DEVICE, captured=False) == 2.0
+
+
+@pytest.mark.gpu
+def test_the_command_stores_a_result(tiny):
+    main(["tune", tiny()[0], "--max-num-seqs", "4"])
+    assert [key.chip for key in read_tunings()] == [launcher().architecture.name]
