@@ -46,6 +46,7 @@ class Launcher:
     def compiling(self) -> Iterator[None]:
         """Inside the block, launches only compile, on all cores."""
         import triton
+        from triton.compiler import CompiledKernel
 
         self._compiling = {}
         try:
@@ -54,6 +55,9 @@ class Launcher:
                     yield
                 # Some versions of Triton also run a C compiler once for each signature. This fills its cache.
                 stub = triton.runtime.driver.active.launcher_cls
-                list(pool.map(lambda kernel: stub(kernel.src, kernel.metadata), self._compiling.values()))
+                kernels = [
+                    each if isinstance(each, CompiledKernel) else each.result() for each in self._compiling.values()
+                ]
+                list(pool.map(lambda kernel: stub(kernel.src, kernel.metadata), kernels))
         finally:
             self._compiling = None

@@ -39,6 +39,9 @@ class Graphs:
         self._mixed_tokens = bucket_sizes(min(MAX_CAPTURED_TOKENS, stepper.max_tokens), smallest=32)
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
 
+    def __len__(self) -> int:
+        return len(self._graphs)
+
     def pieces(self) -> dict[Hashable, Callable[[], None]]:
         """All that can be captured, largest first so that the rest fit into its memory. It covers every kernel."""
         attention = self._stepper.attention

@@ -1,6 +1,7 @@
 """Matrix products of a few rows, which are bound by reading the weights, with their neighbours folded in.
 
-An RMSNorm folds in because its scale is one number a row, which can be applied after the product.
+An RMSNorm folds into a product of one row, since its scale can be applied afterwards. With more rows that would take
+the inputs through registers on their way to the matrix instructions, which costs more than a kernel of its own.
 """
 
 import triton
@@ -35,19 +36,29 @@ def linear(
 
 
 def choose_tile(launch: Launcher, num_rows: int, layer: Linear) -> Tile | None:
-    """A tile of the weights, or None for the vendor's BLAS."""
+    """A tile of the weights, or None for the vendor's BLAS. Tiles shrink until every compute unit has one."""
     if num_rows > launch.architecture.fused_linear_rows:
         return None
-    num_outputs, num_inputs = layer.weight.shape
+    height, depth = layer.weight.shape
     if num_rows == 1:
-        return Tile(4, min(1024, triton.next_power_of_2(num_inputs)), 4, 1)
-    return Tile(32 if num_outputs >= 4096 else 16, 512 // layer.weight.itemsize, 4, 4)
+        if depth < 2048:
+            return Tile(4, 512, 4, 1)
+        if height <= 16 * launch.num_compute_units:
+            return Tile(2, 2048, 4, 1)
+        return Tile(2, 2048, 8, 1) if height > depth else Tile(4, 2048, 8 if depth <= 4096 else 4, 1)
+    columns, rows_per_unit = 256 // layer.weight.itemsize, height / launch.num_compute_units
+    if rows_per_unit > 32:
+        return Tile(64, columns, 4, 3 if num_rows > 32 and rows_per_unit > 128 else 5)
+    if num_rows > 32:
+        return None
+    return Tile(32, 2 * columns, 4, 5) if rows_per_unit > 16 else Tile(16, 4 * columns, 4, 3)
 
 
 def fused_product(
     launch: Launcher, tile: Tile, inputs: Tensor, layer: Linear, norm: Norm | None, out: Tensor, accumulate: bool
 ) -> None:
     grid = (triton.cdiv(len(layer.weight), tile.rows),)
+    operands = (inputs, layer.weight, layer.bias, out)
     constants = {
         "OUTPUTS": layer.num_outputs,
         "INPUTS": inputs.shape[1],
@@ -56,11 +67,10 @@ def fused_product(
         "ACCUMULATE": accumulate,
         "HEIGHT": tile.rows,
         "DEPTH": tile.columns,
-        "EPS": norm.eps if norm else 0.0,
     }
-    operands = (inputs, layer.weight, layer.bias, norm and norm.weight, out)
     if len(inputs) == 1:
-        launch(_vector_product, grid, *operands, tile=tile, **constants)
+        eps = norm.eps if norm else 0.0
+        launch(_vector_product, grid, *operands, norm and norm.weight, EPS=eps, tile=tile, **constants)
     else:
         rows = max(16, triton.next_power_of_2(len(inputs)))
         launch(_matrix_product, grid, *operands, len(inputs), ROWS=rows, tile=tile, **constants)
@@ -106,8 +116,8 @@ def _vector_product(
     inputs_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     bias_ptr: tl.tensor,
-    norm_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    norm_ptr: tl.tensor,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -143,7 +153,6 @@ def _matrix_product(
     inputs_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     bias_ptr: tl.tensor,
-    norm_ptr: tl.tensor,
     out_ptr: tl.tensor,
     num_rows: int,
     ROWS: tl.constexpr,
@@ -154,28 +163,17 @@ def _matrix_product(
     ACCUMULATE: tl.constexpr,
     HEIGHT: tl.constexpr,
     DEPTH: tl.constexpr,
-    EPS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Several rows, through matrix instructions, with the weights as their tall operand."""
     rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, DEPTH)[None, :]
     weight_ptr += _weight_rows(OUTPUTS, GATED, HEIGHT).to(tl.int64)[:, None] * INPUTS
-    if PDL:
-        lines = tl.minimum(tl.arange(0, 16)[None, :] * 64, INPUTS - 1)
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [weight_ptr + lines], tl.int32, False, 1)
     await_inputs(PDL)
-    sums, squares = tl.zeros([HEIGHT, ROWS], tl.float32), tl.zeros([ROWS, DEPTH], tl.float32)
+    sums = tl.zeros([HEIGHT, ROWS], tl.float32)
     for start in range(0, INPUTS, DEPTH):
         here = start + columns
         present = tl.full([1, DEPTH], 1, tl.int1) if INPUTS % DEPTH == 0 else here < INPUTS
         weights = tl.load(weight_ptr + here, mask=present, other=0.0, eviction_policy="evict_first")
         x = tl.load(inputs_ptr + rows * INPUTS + here, mask=present & (rows < num_rows), other=0.0)
-        if norm_ptr is not None:
-            wide = x.to(tl.float32)
-            squares += wide * wide
-            x = (wide * tl.load(norm_ptr + here, mask=present, other=0.0).to(tl.float32)).to(x.dtype)
         sums = tl.dot(weights, tl.trans(x), sums, input_precision="ieee")
-    product = tl.trans(sums)
-    if norm_ptr is not None:
-        product *= tl.rsqrt(tl.sum(squares, 1) / INPUTS + EPS)[:, None]
-    _finish(product, bias_ptr, out_ptr, num_rows, ROWS, OUTPUTS, ACTIVATION, GATED, ACCUMULATE, HEIGHT)
+    _finish(tl.trans(sums), bias_ptr, out_ptr, num_rows, ROWS, OUTPUTS, ACTIVATION, GATED, ACCUMULATE, HEIGHT)

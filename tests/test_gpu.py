@@ -1,0 +1,104 @@
+"""The whole engine on a real GPU, at its default settings, against transformers."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from paceline import LLM, SamplingParams
+from tests.checkpoints import SMOLLM, own_logprobs, random_prompts, reference_logprobs
+
+pytestmark = pytest.mark.gpu
+
+SHAPE = Path(__file__).parents[1] / "benchmarks/shapes/qwen3-0.6b/config.json"
+QUESTIONS = ["Why is the sky blue?", "Write a Python function that reverses a list.", "Tell me about Paris."]
+
+
+class Judge:
+    """Fed our tokens, transformers in float32 gives the truth; we may be 1.5 times as far from it as its bf16 run."""
+
+    def __init__(self, folder):
+        self.models = [
+            transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).cuda()
+            for dtype in (torch.float32, torch.bfloat16)
+        ]
+
+    def check(self, results):
+        """Judges the replies' logprobs and the prompts' apart, since a long prompt would hide a wrong decode."""
+        ours, theirs = {"prompt": [], "reply": []}, {"prompt": [], "reply": []}
+        for result in results:
+            targets = torch.tensor(result.prompt_token_ids[1:] + result.outputs[0].token_ids)[:, None]
+            truth, rounded = (reference_logprobs(model, result).gather(1, targets)[:, 0] for model in self.models)
+            edge = len(result.prompt_token_ids) - 1
+            for name, part in (("prompt", slice(edge)), ("reply", slice(edge, None))):
+                ours[name].append((own_logprobs(result) - truth)[part])
+                theirs[name].append((rounded - truth)[part])
+        ratios = {
+            name: float(torch.cat(ours[name]).abs().mean() / torch.cat(theirs[name]).abs().mean()) for name in ours
+        }
+        print(f"error against transformers' own in bf16: {ratios}")
+        assert all(ratio <= 1.5 for ratio in ratios.values())
+
+
+def scored(max_tokens):
+    return SamplingParams(seed=1, max_tokens=max_tokens, ignore_eos=True, logprobs=0, prompt_logprobs=0)
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("qwen")
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        config = transformers.AutoConfig.for_model(**json.loads(SHAPE.read_text()))
+        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    judge = Judge(folder)
+    with LLM(folder, skip_tokenizer_init=True, gpu_memory_utilization=0.3) as llm:
+        yield llm, judge
+        assert llm.stats()["compiles_after_warmup"] == llm.stats()["restarts"] == 0
+
+
+@pytest.mark.parametrize(
+    ("lengths", "max_tokens"),
+    [([700], 200), (range(100, 420, 10), 24), (range(8, 264), 12), ([8000], 100), ([3900, 9, 3800], 40)],
+    ids=["1 row", "32 rows", "256 rows", "8000 tokens", "two long prompts"],
+)
+def test_the_timed_path_agrees_with_transformers(qwen, lengths, max_tokens):
+    llm, judge = qwen
+    results = llm.generate(random_prompts(*lengths, vocab_size=150000), scored(max_tokens), use_tqdm=False)
+    judge.check(results[:: max(1, len(results) // 32)])
+
+
+def test_no_step_synchronises_with_the_host(qwen):
+    llm, _ = qwen
+    params = SamplingParams(
+        max_tokens=40, top_p=0.9, top_k=20, repetition_penalty=1.1, logit_bias={3: 1}, logprobs=2, prompt_logprobs=1
+    )
+    before = llm.stats()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        llm.generate(random_prompts(5, 300, 4000, seed=5), params, use_tqdm=False)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    after = llm.stats()
+    assert after["restarts"] == 0
+    assert after["steps"] - before["steps"] > 2 * (after["plans"] - before["plans"])
+
+
+@pytest.mark.parametrize("num_ranks", [1, 2])
+def test_a_real_checkpoint_on_ray_agrees_with_transformers(num_ranks, monkeypatch):
+    if torch.cuda.device_count() < num_ranks:
+        monkeypatch.setenv("PACELINE_TEST_SHARE_GPU", "1")
+    settings = {"distributed_executor_backend": "ray", "tensor_parallel_size": num_ranks, "num_scheduler_steps": 8}
+    if num_ranks > 1:  # between ranks that share a card, each collective of each warm-up shape takes milliseconds
+        settings |= {"max_num_seqs": 4, "max_num_batched_tokens": 64, "max_model_len": 256}
+    with LLM(SMOLLM, gpu_memory_utilization=0.2, **settings) as llm:
+        results = llm.chat([[{"role": "user", "content": each}] for each in QUESTIONS], scored(32), use_tqdm=False)
+        stats, description = llm.stats(), llm._driver.info.description
+    print(description, results[0].outputs[0].text)
+    assert "triton decode and triton prefill" in description
+    assert " graphs" in description
+    assert stats["steps"] > 2 * stats["plans"]
+    assert stats["compiles_after_warmup"] == stats["restarts"] == 0
+    Judge(SMOLLM).check(results)
