@@ -10,7 +10,7 @@ import signal
 import sys
 import threading
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import msgspec
 import zmq
@@ -38,12 +38,13 @@ def main(address: str, log_prefix: str) -> None:
         link.hwm, link.linger = 0, 1000
         link.connect(address)
         try:
-            with closing(Driver(config, offline=False)) as driver:
-                _outlast_signals()  # Ray has put in handlers of its own
+            with ExitStack() as stack:
                 try:
+                    driver = stack.enter_context(closing(Driver(config, offline=False)))
+                    _outlast_signals()  # Ray has put in handlers of its own
                     _drive(driver, link)
                 finally:
-                    signal.signal(_STOP, signal.SIG_IGN)
+                    signal.signal(_STOP, signal.SIG_IGN)  # the clean-up must not be interrupted
         except (ValueError, OSError, EngineError) as error:
             link.send(encode(Failed(str(error))))
             sys.exit(1)
