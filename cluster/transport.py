@@ -49,7 +49,7 @@ class Channel:
 
     def receive(self, block: bool) -> Iterator[bytes]:
         """The messages that have come, after waiting for the first if `block`."""
-        while block or self.socket.getsockopt(zmq.EVENTS) & zmq.POLLIN:  # type: ignore[operator]
+        while block or int(self.socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN:
             message, block = self.socket.recv(), False
             if (number := int.from_bytes(message[:_NUMBER_BYTES])) != self._num_received:
                 raise EngineError(f"message {number} came in place of message {self._num_received}")
