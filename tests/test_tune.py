@@ -140,6 +140,18 @@ def test_the_fastest_right_candidate_wins(tiny, monkeypatch):
     assert "off from the reference by 1.00%" in failed[0].problem
 
 
+@pytest.mark.parametrize("name", ["gemma3", "qwen3-moe-some-dense"])
+def test_a_model_whose_layers_differ_can_be_cut_short(tiny, monkeypatch, name):
+    monkeypatch.setattr(tuner, "_NUM_LAYERS", 1)
+    config = EngineConfig(model=tiny(name)[0], max_model_len=32, max_num_seqs=1, dtype="float32")
+    tuning = tuner.Tuner(config, DEVICE, launcher(), print)
+    stepper = tuning._stepper(tuner._table_settings(CPU, 16, torch.float32), "sdpa")
+    workload = tuning._workloads["prefill"][0]
+    stepper.tables.apply(workload.plan, [])
+    stepper.forward(workload.shape)
+    assert stepper.hidden[: workload.shape.num_tokens].norm(dim=1).min() > 0
+
+
 @pytest.mark.parametrize("architecture", ARCHITECTURES.values(), ids=ARCHITECTURES)
 def test_the_tables_setting_is_among_the_candidates(architecture):
     table = tuner._table_settings(architecture, 128, architecture.dtype)

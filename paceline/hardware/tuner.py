@@ -54,7 +54,8 @@ class Tuner:
         self, config: EngineConfig, device: torch.device, launch: Launcher, report: Callable[[Trial], None]
     ) -> None:
         spec, max_model_len = choose_context(config, read_model(config))
-        self._spec = replace(spec, num_layers=min(spec.num_layers, _NUM_LAYERS), windows=spec.windows[:_NUM_LAYERS])
+        count = min(spec.num_layers, _NUM_LAYERS)
+        self._spec = replace(spec, num_layers=count, windows=spec.windows[:count], rope_kinds=spec.rope_kinds[:count])
         self._context = min(max_model_len, _MAX_CONTEXT)
         if self._context < 32:
             raise ValueError(f"a context of {max_model_len} tokens is too short to time: raise max_model_len")
