@@ -20,7 +20,7 @@ class Sample:
         self.finish_reason: Literal["stop", "length"] | None = None
         self._stop_reason: int | str | None = None
         self._tokenizer = tokenizer if params.detokenize else None
-        self._text = self._tokenizer and Detokenizer(self._tokenizer, request.prompt, params)
+        self._text = Detokenizer(self._tokenizer, request.prompt, params) if self._tokenizer else None
         self._logprobs: list[TokenLogprobs] = []
         self._cumulative_logprob = 0.0
         self._watches_text = bool(params.stop)
