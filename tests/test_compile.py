@@ -1,0 +1,116 @@
+"""Every kernel through each target's real compiler. PACELINE_TEST_ALL_ARCHITECTURES=1 takes the whole table."""
+
+import json
+import os
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+
+import pytest
+import torch
+
+from paceline.attention.architectures import ARCHITECTURES, CPU
+from paceline.commands import main
+from paceline.hardware.binaries import KernelReport
+from paceline.hardware.compile_report import Compiler
+from tests.kernel_census import launched_kernels
+
+ALL = [name for name, entry in ARCHITECTURES.items() if entry is not CPU]
+CHIPS = ALL if os.environ.get("PACELINE_TEST_ALL_ARCHITECTURES") == "1" else ["gfx942", "gfx1100"]
+RADEON = ARCHITECTURES["gfx1100"]
+
+
+@pytest.fixture(scope="module")
+def compiler():
+    with Compiler() as compiler:
+        yield compiler
+
+
+@pytest.fixture
+def shared_children(compiler, monkeypatch):
+    """Lets the command use this module's processes, which have already imported torch."""
+    monkeypatch.setattr("paceline.hardware.compile_report.Compiler", lambda: nullcontext(compiler))
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_every_kernel_compiles_fits_and_spills_nothing(chip, shared_children, capsys):
+    entry = ARCHITECTURES[chip]
+    with suppress(SystemExit):  # the objects say more than its message
+        main(["kernels", "--arch", chip, "--json"])
+    reports = json.loads(capsys.readouterr().out)
+    assert [each for each in reports if each["violations"]] == []
+    assert all(each["spills"] == 0 and each["shared_bytes"] <= entry.shared_bytes for each in reports)
+    assert all(each["registers"] > 0 for each in reports)
+
+    unused = {"_prefill_tiles"} if entry.prefill != "triton" else set()
+    unused |= {"_matrix_product"} if entry.fused_linear_rows < 2 else set()
+    assert {each["kernel"] for each in reports} == {name.lstrip("_") for name in launched_kernels() - unused}
+    for kernel in {"decode_spans", "prefill_tiles"} - {name.lstrip("_") for name in unused}:
+        own = [each for each in reports if each["kernel"] == kernel]
+        found = {(word, "over-2GiB" in each["variant"]) for each in own for word in each["variant"].split()}
+        assert found >= {(f"SIZE={size}", large) for size in (64, 128, 256) for large in (False, True)}
+        for each in own:
+            assert (entry.matrix_instruction or "none") in (each["matrix_instruction"] or "none")
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_float32_fits_into_shared_memory(chip, compiler):
+    entry = ARCHITECTURES[chip]
+    tiled = [
+        each for each in compiler.launches(entry, torch.float32) if "ROWS" in each.variant and "TILE=" in each.variant
+    ]
+    reports = compiler.inspect(entry, tiled, must_be_fast=False)
+    assert len(reports) >= 3
+    assert [each for each in reports if each.violations] == []
+
+
+@pytest.fixture(scope="module")
+def decode(compiler):
+    """decode(entry, constants, options) reports on the Radeon's decode kernel, altered."""
+    launches = compiler.launches(RADEON, torch.bfloat16)
+    launch = next(each for each in launches if each.name == "_decode_spans" and "SIZE=128" in each.variant)
+    places = {name: (index,) for index, name in enumerate(launch.signature)}
+
+    def report(entry=RADEON, options=None, **constants):
+        changed = launch.constants | {places[name]: value for name, value in constants.items()}
+        altered = launch._replace(constants=changed, options=launch.options | (options or {}))
+        return compiler.inspect(entry, [altered])[0]
+
+    return report
+
+
+def test_each_kind_of_violation_is_caught(decode):
+    assert decode().violations == []
+    assert "spills" in decode(TILE=64, options={"num_warps": 2}).violations[0]
+    assert "shared memory" in decode(replace(RADEON, shared_bytes=1024)).violations[0]
+    assert decode(replace(RADEON, name="gfx1030"), ROWS=4).violations == ["multiplies matrices without wmma"]
+    assert "does not compile" in decode(TILE=24).violations[0]
+
+
+class Fatal:
+    """Ends the process that unpickles it, as an error in LLVM would."""
+
+    def __reduce__(self):
+        return os._exit, (134,)
+
+
+def test_a_dead_compiler_costs_one_report(decode):
+    assert decode(TILE=Fatal()).violations == ["does not compile: the compiler's process died"]
+    assert decode().violations == []
+
+
+def test_the_command_fails_on_a_violation_and_names_the_backends(monkeypatch, capsys):
+    spilling = KernelReport(
+        architecture="gfx1030", kernel="draw", variant="", spills=3, violations=["spills 3 registers"]
+    )
+    monkeypatch.setattr(Compiler, "report", lambda *_: [spilling])
+    with pytest.raises(SystemExit, match="1 of 1 binaries have a violation: draw"):
+        main(["kernels", "--arch", "gfx1030"])
+    output = capsys.readouterr().out
+    assert "triton decode and sdpa prefill" in output
+    assert "VIOLATION: spills 3 registers" in output
+
+
+@pytest.mark.parametrize("chip", ["gfx9420", "cpu"])
+def test_the_command_refuses_a_chip_that_it_does_not_know(chip):
+    with pytest.raises(SystemExit, match=f"'{chip}' is not in the table.*gfx942"):
+        main(["kernels", "--arch", chip])
