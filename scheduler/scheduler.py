@@ -23,6 +23,7 @@ DRAFT_COUNTERS = ("draft_tokens", "accepted_draft_tokens")
 
 class _Flight(NamedTuple):
     plan: Plan
+    slots: np.ndarray  # the plan's, in the type that NumPy indexes fastest with
     tenancies: np.ndarray  # of the plan's slots when it was made: a row whose slot has changed hands is ignored
     prefills: bool
 
@@ -97,33 +98,41 @@ class Scheduler:
                 self._counters.update(prompt_tokens=admission.num_prompt_tokens, prefix_hit_tokens=admission.computed)
                 if admission.computed:
                     self._cache_hits[state.request.id] = admission.computed
-        self._counters.update(plans=1, steps=plan.num_steps)
-        self._flights.append(_Flight(plan, self._slots.tenancies[plan.slots], bool(plan.counts[-1] > 1)))
+        self._counters["plans"] += 1
+        self._counters["steps"] += plan.num_steps
+        slots = plan.slots.astype(np.intp)
+        self._flights.append(_Flight(plan, slots, self._slots.tenancies[slots], bool(plan.counts[-1] > 1)))
         return plan
 
     def commit(self, result: StepResult) -> Output:
         table, flight = self._slots, self._flights[0]
-        plan = flight.plan
-        owned = table.tenancies[plan.slots] == flight.tenancies
-        sampled = result.tokens.reshape(len(owned), -1)
-        rows, columns = np.nonzero((sampled != NO_TOKEN) & owned[:, None])
-        slots, tokens = plan.slots[rows], sampled[rows, columns]
-        table.tokens[slots, table.length[slots] + columns] = tokens
-        table.length += np.bincount(slots, minlength=len(table.length))
+        plan, width = flight.plan, 1 + flight.plan.num_draft_tokens
+        owned = table.tenancies[flight.slots] == flight.tenancies
+        cells = ((result.tokens != NO_TOKEN) & (owned.repeat(width) if width > 1 else owned)).nonzero()[0]
+        tokens = result.tokens[cells]
+        if width == 1:
+            slots = flight.slots[cells]
+            num_rows = len(slots)
+            table.append(slots, tokens)
+        else:
+            slots, columns = flight.slots[cells // width], cells % width
+            num_rows = int(np.count_nonzero(columns == 0))
+            for column in range(width):
+                table.append(slots[columns == column], tokens[columns == column])
 
         output = Output(table.request_ids[slots].tolist(), tokens.tolist(), num_cached_tokens=self._cache_hits)
         self._cache_hits = {}
-        if result.logprobs:
-            cells = enumerate((rows * sampled.shape[1] + columns).tolist())
-            output.logprobs = {index: result.logprobs[cell] for index, cell in cells if cell in result.logprobs}
+        if scores := result.logprobs:
+            output.logprobs = {index: scores[cell] for index, cell in enumerate(cells.tolist()) if cell in scores}
         if result.prompt_logprobs:
             self._commit_scores(plan, result, owned, output)
-        for row in np.flatnonzero(result.statuses * owned).tolist():
-            request_id = table.release(int(plan.slots[row])).request.id
-            output.finishes.append(Finish(request_id, "stop" if result.statuses[row] == STOPPED else "length"))
+        for row in result.statuses.nonzero()[0].tolist():
+            if owned[row]:
+                request_id = table.release(int(plan.slots[row])).request.id
+                output.finishes.append(Finish(request_id, "stop" if result.statuses[row] == STOPPED else "length"))
         if plan.masks:
             self._advance_guides(slots, tokens, output)
-        self._record_step(flight, result, len(tokens), len(tokens) - int(np.count_nonzero(columns)))
+        self._record_step(flight, result, len(tokens), num_rows)
         if result.step == plan.num_steps - 1:
             self._retire()
         return output
@@ -136,8 +145,8 @@ class Scheduler:
         table = self._slots
         involved = {
             slot
-            for plan, tenancies, _ in self._flights
-            for slot in plan.slots[table.tenancies[plan.slots] == tenancies].tolist()
+            for flight in self._flights
+            for slot in flight.slots[table.tenancies[flight.slots] == flight.tenancies].tolist()
         }
         suspects = [table.release(slot) for slot in sorted(involved)]
         others = [table.release(slot) for slot in list(table.states)] + self._waiting.take_all()
@@ -183,7 +192,7 @@ class Scheduler:
         if self._config.num_draft_tokens:
             # `planned` counted on every draft being accepted. Pull it back to what is still possible.
             table = self._slots
-            reach = sum(plan.num_steps * (1 + plan.num_draft_tokens) for plan, _, _ in self._flights)
+            reach = sum(flight.plan.num_steps * (1 + flight.plan.num_draft_tokens) for flight in self._flights)
             np.minimum(
                 table.planned, table.length - 1 + reach, out=table.planned, where=table.length > table.admitted_length
             )

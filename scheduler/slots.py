@@ -24,7 +24,7 @@ class Slots:
         self.slot_of: dict[int, int] = {}
         self.request_ids = np.full(num_slots, VACANT, np.int64)
         self.tenancies = np.zeros(num_slots, np.int64)  # grows at each release, so stale results can be told apart
-        self.length = np.zeros(num_slots, np.int32)
+        self.length = np.zeros(num_slots, np.int64)
         self.admitted_length = np.zeros(num_slots, np.int32)
         self.max_length = np.zeros(num_slots, np.int32)
         self.planned = np.zeros(num_slots, np.int32)
@@ -79,6 +79,12 @@ class Slots:
             params=request.params,
             masked=masked,
         )
+
+    def append(self, slots: np.ndarray, tokens: np.ndarray) -> None:
+        """Confirms one more token for each of these slots, which all differ."""
+        lengths = self.length[slots]
+        self.tokens.ravel()[slots * self.tokens.shape[1] + lengths] = tokens
+        self.length[slots] = lengths + 1
 
     def release(self, slot: int) -> RequestState:
         """Safe with plans in flight: the next owner's writes come later on the device's one stream."""
