@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from paceline.bench.options import count
 from paceline.server.keys import KEY_VARIABLE, checked_key
 
 if TYPE_CHECKING:
@@ -43,14 +44,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("url", metavar="URL", help=f"such as http://127.0.0.1:8000; a key is read from {KEY_VARIABLE}")
     add("--model", help="by default the first that the server lists")
-    add("--num-requests", type=_count, default=128, metavar="N", help="default: %(default)s")
-    add("--concurrency", type=_count, metavar="N", help="most requests open at once; by default all")
+    add("--num-requests", type=count, default=128, metavar="N", help="default: %(default)s")
+    add("--concurrency", type=count, metavar="N", help="most requests open at once; by default all")
     add("--rate", type=float, metavar="X", help="requests a second, at Poisson times; by default as fast as allowed")
-    add("--input-tokens", type=_count, default=512, metavar="N", help="random ids in a prompt (default: %(default)s)")
-    add("--output-tokens", type=_count, default=256, metavar="N", help="forced in a reply (default: %(default)s)")
-    add(
-        "--max-token-id", type=_count, default=10000, metavar="N", help="the highest in a prompt (default: %(default)s)"
-    )
+    add("--input-tokens", type=count, default=512, metavar="N", help="random ids in a prompt (default: %(default)s)")
+    add("--output-tokens", type=count, default=256, metavar="N", help="forced in a reply (default: %(default)s)")
+    add("--max-token-id", type=count, default=10000, metavar="N", help="the highest in a prompt (default: %(default)s)")
     add("--temperature", type=float, default=0.0, metavar="X", help="default: %(default)s")
     add("--top-p", type=float, default=1.0, metavar="X", help="default: %(default)s")
     add("--seed", type=int, metavar="N", help="by default each run has new prompts, so that none is in a prefix cache")
@@ -168,9 +167,3 @@ def _spread(values_s: list[float]) -> dict[str, float] | None:
         return None
     median, p99 = np.percentile(values_s, [50, 99]).tolist()
     return {"median": round(median * 1000, 2), "p99": round(p99 * 1000, 2)}
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number above zero, not {text!r}")
-    return int(text)
