@@ -3,9 +3,9 @@
 from paceline.frontend.tokenizer import Tokenizer
 from paceline.sampling_params import SamplingParams
 
-_CONTEXT_TOKENS = 4  # a token's text depends on those before it: a leading space, the rest of a character
+_CONTEXT_TOKENS = range(4, 8)  # a token's text depends on those before it: a leading space, the rest of a character
 _INCOMPLETE = "\ufffd"
-_MAX_PENDING_TOKENS = 32  # a run of invalid bytes never completes, and must not be decoded again for ever
+_MAX_ATTEMPTS = 32  # a run of invalid bytes never completes, and must not be decoded again for ever
 
 
 class Detokenizer:
@@ -17,19 +17,18 @@ class Detokenizer:
         self._stops = list(params.stop or ())
         self._keep_stop = params.include_stop_str_in_output
         self._longest_stop = max(map(len, self._stops), default=0)
-        self._context = prompt[-_CONTEXT_TOKENS:]
-        self._context_text = self._decode(self._context)
-        if self._context_text.endswith(_INCOMPLETE):
-            self._context, self._context_text = [], ""
+        self._context, self._context_text = self._whole_ending(prompt)
         self._pending: list[int] = []
         self._num_pending_chars = 0  # of the pending tokens' text, already added
+        self._num_attempts = 0  # calls, not tokens: many tokens at once may well end inside a character
         self._unsent = ""
         self._closed = False
 
     def add(self, tokens: list[int], may_stop: bool = False) -> str | None:
         """Returns the stop string that the tokens complete, if any; the text then ends there."""
+        self._num_attempts = self._num_attempts + 1 if self._pending else 1
         self._pending += tokens
-        return self._absorb(may_stop, final=len(self._pending) > _MAX_PENDING_TOKENS)
+        return self._absorb(may_stop, final=self._num_attempts > _MAX_ATTEMPTS)
 
     def close(self) -> None:
         """No more tokens will come, so nothing is withheld any longer."""
@@ -42,6 +41,13 @@ class Detokenizer:
         end = len(self._unsent) if self._closed or not self._stops else self._possible_stop_start()
         text, self._unsent = self._unsent[:end], self._unsent[end:]
         return text
+
+    def _whole_ending(self, prompt: list[int]) -> tuple[list[int], str]:
+        """The prompt's last few tokens, from the start of a character, and their text."""
+        for count in _CONTEXT_TOKENS:
+            if _INCOMPLETE not in (text := self._decode(prompt[-count:])):
+                return prompt[-count:], text
+        return [], ""
 
     def _absorb(self, may_stop: bool, final: bool) -> str | None:
         text = self._decode(self._context + self._pending)
