@@ -44,11 +44,13 @@ class Architecture:
     matrix_instruction: str | None
     dtype: torch.dtype  # what "auto" means; bfloat16 yields to a float16 checkpoint
     fp8: torch.dtype | None = None  # the format that the hardware multiplies
+    reads_fp8: bool = True  # kernels can at least widen it
     prefill: Backend = "triton"
     decode: Backend = "triton"
     reason: str
     dense_prefill: bool = False  # long prompts without a cached prefix go to cuDNN
     dependent_launch: bool = False
+    inline_ptx: bool = False
     prefill_tiles: Tiles = field(default_factory=dict)
     decode_tiles: Tiles = field(default_factory=dict)
     decode_programs_per_unit: int = 4  # contexts are cut to supply each compute unit with about this many
@@ -129,6 +131,8 @@ _AMPERE = Architecture(
     matrix_instruction="mma",
     dtype=torch.bfloat16,
     reason="tensor cores run the paged kernels",
+    inline_ptx=True,
+    reads_fp8=False,
     prefill_tiles={256: Tile(64, 64, 4, 2), 512: Tile(64, 32, 8, 2), 1024: Tile(16, 16, 4, 1)},
     decode_tiles={256: Tile(16, 32, 2, 3), 512: Tile(16, 32, 4, 2), 1024: Tile(16, 16, 4, 1)},
     expert_tiles={16: Tile(32, 256, 2, 4), 64: Tile(128, 64, 4, 3), 128: Tile(128, 64, 8, 3)},
@@ -137,6 +141,7 @@ _HOPPER = replace(
     _AMPERE,
     name="sm90",
     shared_bytes=227 * KIB,
+    reads_fp8=True,
     fp8=torch.float8_e4m3fn,
     reason="tensor cores run the paged kernels, and cuDNN is faster on long prompts",
     dense_prefill=True,

@@ -19,8 +19,7 @@ _MIN_SPAN_TOKENS = 64
 class Attention:
     """Owns the buffer `qkv`, [tokens, qkv_width], which the model fills and rotates before each call.
 
-    `forced` overrides the architecture's backends. `plain` says that every layer attends to its whole context,
-    over a cache that is as precise as the model.
+    `forced` overrides the architecture's backends. `plain` says that every layer attends to its whole context.
     """
 
     def __init__(

@@ -25,6 +25,7 @@ class Key(Struct, frozen=True, kw_only=True):
     chip: str
     triton: str
     dtype: str
+    kv_cache_dtype: str
     head_size: int
     queries_per_kv_head: int
 
@@ -72,13 +73,16 @@ def tuning_path() -> Path:
     return Path(os.environ.get("PACELINE_TUNING_FILE") or cache).expanduser()
 
 
-def key_for(architecture: Architecture, dtype: torch.dtype, head_size: int, queries_per_kv_head: int) -> Key:
+def key_for(
+    architecture: Architecture, dtype: torch.dtype, kv_cache_dtype: str, head_size: int, queries_per_kv_head: int
+) -> Key:
     import triton
 
     return Key(
         chip=architecture.name,
         triton=triton.__version__,
         dtype=str(dtype).removeprefix("torch."),
+        kv_cache_dtype=kv_cache_dtype,
         head_size=head_size,
         queries_per_kv_head=queries_per_kv_head,
     )
@@ -110,6 +114,7 @@ def store_tuning(key: Key, settings: Settings) -> None:
 def tuned(
     architecture: Architecture,
     dtype: torch.dtype,
+    kv_cache_dtype: str,
     head_size: int,
     queries_per_kv_head: int,
     exchange: Callable[[Any], list[Any]],
@@ -120,6 +125,6 @@ def tuned(
     except ValueError as error:
         logger.warning("using the architecture's own settings: %s", error)
         own = {}
-    found = own.get(key_for(architecture, dtype, head_size, queries_per_kv_head)) if own else None
+    found = own.get(key_for(architecture, dtype, kv_cache_dtype, head_size, queries_per_kv_head)) if own else None
     agreed = exchange(msgspec.to_builtins(found))[0]
     return architecture if agreed is None else msgspec.convert(agreed, Settings).applied_to(architecture)

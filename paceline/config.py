@@ -43,6 +43,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
         _doc("auto is the checkpoint's 16-bit type where the GPU has it, and float32 on the CPU"),
     ] = "auto"
+    quantization: Annotated[Literal["fp8"] | None, _doc("quantise the layers' matrices as they load")] = None
+    kv_cache_dtype: Annotated[Literal["auto", "fp8"], _doc("auto is the model's type; fp8 holds twice the tokens")] = (
+        "auto"
+    )
     seed: Annotated[int | None, _doc("seeds the requests that have no seed of their own")] = 0
 
     device: Annotated[Literal["auto", "cuda", "cpu"], _doc("cuda means any GPU, AMD's included")] = "auto"

@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from paceline.arguments import listed_conversations, listed_prompts, one_for_each
 from paceline.cluster.driver import Driver
+from paceline.collector import collector_paused
 from paceline.config import EngineConfig
 from paceline.errors import EngineError
 from paceline.frontend.generation import Generation
@@ -20,7 +21,6 @@ from paceline.frontend.tracker import Tracker
 from paceline.interrupts import deferred_interrupt
 from paceline.outputs import RequestOutput
 from paceline.sampling_params import SamplingParams
-from paceline.worker.checkpoint import read_model
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Priority = int | Sequence[int] | None
@@ -35,9 +35,12 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         config = EngineConfig.parse({"model": model, **settings})
-        read_model(config)  # a missing or unsupported model fails here, before any worker starts
-        tokenizer = None if config.skip_tokenizer_init else Tokenizer(config)
-        self._driver = Driver(config, offline=True)
+        with collector_paused():
+            from paceline.worker.checkpoint import read_model
+
+            read_model(config)  # a missing or unsupported model fails here, before any worker starts
+            tokenizer = None if config.skip_tokenizer_init else Tokenizer(config)
+            self._driver = Driver(config, offline=True)
         self._finalizer = weakref.finalize(self, self._driver.close)
         self._intake = Intake(config, self._driver.info, tokenizer)
         self._tracker = Tracker()
@@ -62,7 +65,8 @@ class LLM:
                     for generation in self._advance(inbox):
                         if generation.finished and (result := generation.take()) is not None:
                             results[generation] = result
-                progress.update(len(results) - progress.n)
+                if len(results) > progress.n:
+                    progress.update(len(results) - progress.n)
         return [results[generation] for generation in generations]
 
     def chat(

@@ -45,7 +45,7 @@ def test_linear(draw, num_rows, activation, gated, biased, norm, accumulate):
     layer = Linear(draw(height, 1096) / 60, draw(height) if biased else None, activation, gated)
     norm = norm and Norm(draw(1096), 1e-5, draw(1096) if norm == "layer" else None)
     outs = [None, None] if activation else list(draw(num_rows, 38).expand(2, -1, -1).clone())
-    assert (triton_linear.choose_tile(launch, num_rows, layer) is None) == (num_rows > 32)
+    assert (triton_linear.choose_tile(launch, num_rows, layer, 4) is None) == (num_rows > 32)
     actual = Kernels(launch).linear(inputs, layer, norm, outs[0], accumulate)
     assert_close(actual, TORCH.linear(inputs, layer, norm, outs[1], accumulate))
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from paceline.errors import EngineError
 
 _PATIENCE = timedelta(hours=2)  # ranks wait for each other's downloads; the driver keeps the real deadlines
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed in torch 2.13
 
 
 class Collectives:
@@ -79,7 +80,7 @@ class Collectives:
     def gather_columns(self, part: Tensor, out: Tensor) -> None:
         """Puts each rank's [rows, columns] side by side in `out`."""
         parts = part.new_empty((self.size * len(part), part.shape[1]))
-        dist.all_gather_into_tensor(parts, part)
+        _all_gather(parts, part)
         out.view(len(part), self.size, -1).copy_(parts.view(self.size, len(part), -1).transpose(0, 1))
 
     def exchange(self, value: Any) -> list[Any]:

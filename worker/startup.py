@@ -14,7 +14,7 @@ from paceline.config import EngineConfig
 from paceline.protocol import EngineInfo, PromptScoring
 from paceline.worker.checkpoint import read_model, weight_files
 from paceline.worker.collectives import Collectives
-from paceline.worker.graphs import MAX_CAPTURED_TOKENS, Graphs, bucket_sizes
+from paceline.worker.graphs import MAX_CAPTURED_TOKENS, Graphs
 from paceline.worker.logprobs import score_prompt
 from paceline.worker.models.rope import context_limit
 from paceline.worker.models.spec import ModelSpec
@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 GIB = 2**30
 _CPU_CACHE_BYTES = GIB
+_CONTEXT_BYTES = 3 * GIB // 4  # the runtime's and the libraries' own, which torch does not see
 _GRAPH_BYTES = GIB // 2  # what the driver keeps for the graphs themselves, and the allocator's rounding
 
 
@@ -35,8 +36,10 @@ def start(config: EngineConfig, collectives: Collectives) -> tuple[Stepper, Grap
     spec, wanted_len = choose_context(config, read_model(config))
     dtype = choose_dtype(config, spec, launch.architecture)
     group_size = spec.num_heads // spec.num_kv_heads
-    launch.architecture = tuned(launch.architecture, dtype, spec.head_size, group_size, collectives.exchange)
-    free_at_first = _free_bytes() if on_gpu else 0
+    launch.architecture = tuned(
+        launch.architecture, dtype, config.kv_cache_dtype, spec.head_size, group_size, collectives.exchange
+    )
+    held_at_first = _held_bytes() if on_gpu else 0  # by other engines of this process
     tensors = RandomTensors(dtype, device) if config.load_format == "dummy" else FileTensors(weight_files(config))
     stepper = Stepper(config, spec, tensors, dtype, wanted_len, launch, collectives)
     graphs = Graphs(config, stepper)
@@ -46,7 +49,7 @@ def start(config: EngineConfig, collectives: Collectives) -> tuple[Stepper, Grap
         stepper.allocate_cache(1)
         with launch.compiling():
             _run_every_shape(config, stepper, graphs, wanted_len)
-        cache_bytes = _gpu_cache_bytes(config, stepper, wanted_len, free_at_first)
+        cache_bytes = _gpu_cache_bytes(config, stepper, wanted_len, held_at_first)
     most_blocks = config.num_slots * -(-wanted_len // config.block_size)
     num_blocks = config.num_gpu_blocks_override or min(cache_bytes // stepper.block_bytes, most_blocks)
     num_blocks = min(collectives.exchange(num_blocks))
@@ -120,14 +123,15 @@ def _run_every_shape(config: EngineConfig, stepper: Stepper, graphs: Graphs, max
     """Launches every kernel variant, product and collective once. With no plan applied, all rows are inert."""
     for piece in graphs.pieces().values():
         piece()
-    for size in bucket_sizes(min(64, stepper.max_tokens)):  # eager steps are not padded, and scoring has its own sizes
+    # Eager steps and scoring come in any size, but a kernel's variant changes only at a power of two.
+    for size in (min(2**power, stepper.max_tokens) for power in range((stepper.max_tokens - 1).bit_length() + 1)):
         stepper.forward(Shape(size, 1, True, decode_contexts=(1,), prefills=(Prefill(0, 1, 0),)))
-        score_prompt(stepper, PromptScoring(0, 0, min(size, max_model_len), 0), slot=0, first_token=0)
+        score_prompt(stepper, PromptScoring(0, 0, min(size, max_model_len, 256), 0), slot=0, first_token=0)
     stepper.attention.warm_up()
     stepper.model.warm_up(stepper.hidden)
 
 
-def _gpu_cache_bytes(config: EngineConfig, stepper: Stepper, max_model_len: int, free_at_first: int) -> int:
+def _gpu_cache_bytes(config: EngineConfig, stepper: Stepper, max_model_len: int, held_at_first: int) -> int:
     """What `gpu_memory_utilization` leaves after the largest step that the settings allow."""
     torch.cuda.reset_peak_memory_stats()
     resting = torch.cuda.memory_allocated()
@@ -141,12 +145,12 @@ def _gpu_cache_bytes(config: EngineConfig, stepper: Stepper, max_model_len: int,
     # Graphs keep a pool of their own: a shorter forward pass, or the sampler's float32 scores.
     pool_bytes = max(forward_bytes * min(1, MAX_CAPTURED_TOKENS / stepper.max_tokens), 4 * stepper.logits.numel())
 
-    free, total = _free_bytes(), torch.cuda.mem_get_info()[1]
-    foreign = total - free_at_first  # other processes and engines, and this one's own context
-    allowed = min(config.gpu_memory_utilization * total, 0.98 * total - foreign)
-    return int(allowed - (free_at_first - free) - 1.25 * working_bytes - pool_bytes - _GRAPH_BYTES)
+    held = _held_bytes() - held_at_first
+    free, total = torch.cuda.mem_get_info()  # less is free than the share allows if others use the device
+    room = min(config.gpu_memory_utilization * total - held - _CONTEXT_BYTES, free - 0.02 * total)
+    return int(room - 1.25 * working_bytes - pool_bytes - _GRAPH_BYTES)
 
 
-def _free_bytes() -> int:
+def _held_bytes() -> int:
     torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info()[0]
+    return torch.cuda.memory_reserved()

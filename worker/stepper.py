@@ -5,15 +5,18 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from paceline.attention.architectures import Architecture
 from paceline.attention.batch import Heads, Shape
 from paceline.attention.dispatch import Attention
 from paceline.attention.launcher import Launcher
 from paceline.config import EngineConfig
 from paceline.protocol import MAX_SPECULATIVE_TOKENS
+from paceline.worker import fp8
 from paceline.worker.collectives import Collectives
 from paceline.worker.kernels import Kernels
 from paceline.worker.kernels.operands import Scratch
 from paceline.worker.models.decoder import Decoder
+from paceline.worker.models.quantization import Precision
 from paceline.worker.models.rope import rotation_tables
 from paceline.worker.models.spec import ModelSpec
 from paceline.worker.models.weights import WeightLoader
@@ -37,7 +40,8 @@ class Stepper:
     ) -> None:
         device, shard = collectives.device, shard_of(spec, collectives.rank, collectives.size)
         spec = replace(spec, windows=tuple(window if window < max_model_len else 0 for window in spec.windows))
-        weights = WeightLoader(spec, shard, tensors, dtype, device).load(show_progress=collectives.rank == 0)
+        precision = _precision(config, spec, dtype, launch.architecture)
+        weights = WeightLoader(spec, shard, tensors, precision, device).load(show_progress=collectives.rank == 0)
         num_speculative = min(MAX_SPECULATIVE_TOKENS, config.num_slots * (1 + config.num_draft_tokens))
         self.max_samples = max(config.num_slots, num_speculative)
         self.max_tokens = max(config.token_budget(max_model_len), self.max_samples)
@@ -57,16 +61,18 @@ class Stepper:
         self._config = config
         self._num_layers = spec.num_layers
         self._block_shape = (heads.num_kv, config.block_size, heads.size)
+        self._cache_dtype = precision.fp8_format if config.kv_cache_dtype == "fp8" else dtype
         self._caches: list[Tensor] = []
 
     @property
     def block_bytes(self) -> int:
-        return 2 * self._num_layers * torch.Size(self._block_shape).numel() * self.hidden.itemsize
+        return 2 * self._num_layers * torch.Size(self._block_shape).numel() * self._cache_dtype.itemsize
 
     def allocate_cache(self, num_blocks: int) -> None:
         self._caches.clear()
         self._caches += [
-            self.hidden.new_empty((2, num_blocks + 1, *self._block_shape)) for _ in range(self._num_layers)
+            self.hidden.new_empty((2, num_blocks + 1, *self._block_shape), dtype=self._cache_dtype)
+            for _ in range(self._num_layers)
         ]
 
     def forward(self, shape: Shape) -> None:
@@ -83,3 +89,11 @@ class Stepper:
         self.model.logits(self.hidden.index_select(0, self.scratch.sample_tokens[:num_samples]), logits)
         self._kernels.sample(logits, self.tables, self.scratch)
         self._kernels.advance(self.tables, self.scratch, num_rows, tokens_per_row)
+
+
+def _precision(config: EngineConfig, spec: ModelSpec, dtype: torch.dtype, architecture: Architecture) -> Precision:
+    if not architecture.reads_fp8 and (config.quantization or spec.quantized or config.kv_cache_dtype == "fp8"):
+        raise ValueError(f"fp8 is not supported on {architecture.name}, where Triton cannot convert it")
+    # What an fp8 checkpoint left in 16 bits, it left so on purpose. Random weights have no stored form.
+    quantize = config.load_format == "dummy" if spec.quantized else config.quantization == "fp8"
+    return Precision(dtype, architecture.fp8 or fp8.STANDARD, quantize, fp8_inputs=architecture.fp8 is not None)

@@ -10,6 +10,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from paceline.worker import fp8
+
 # Present or not, by the class that saved the checkpoint.
 _BASE_PREFIXES = re.compile(r"^((model|transformer|language_model)\.)+")
 
@@ -18,7 +20,7 @@ class Tensors(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
     def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
-        """A part of the tensor `name`, which must have `shape` as a whole."""
+        """A part of the tensor `name`, which must have `shape` as a whole. With neither, all of it, in any shape."""
 
 
 class FileTensors:
@@ -38,10 +40,11 @@ class FileTensors:
         if (tensor := self._tensors.get(name)) is None:
             raise ValueError(f"the checkpoint has no tensor {name}")
         found = tuple(tensor.shape if isinstance(tensor, Tensor) else tensor.get_shape())
-        if found != shape:
+        if shape and found != shape:
             raise ValueError(f"the checkpoint's {name} has shape {found}, but its config.json implies {shape}")
-        values = tensor[part]
-        if not values.dtype.is_floating_point or values.dtype.itemsize < 2:
+        values = tensor[part or ...]
+        scalable = values.dtype == fp8.STANDARD and values.ndim == 2
+        if not (scalable or (values.dtype.is_floating_point and values.dtype.itemsize >= 2)):
             raise ValueError(f"the checkpoint's {name} is quantised ({values.dtype}), which is not supported")
         return values
 

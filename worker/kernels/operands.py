@@ -24,6 +24,8 @@ class Linear(NamedTuple):
     bias: Tensor | None = None
     activation: str | None = None
     gated: bool = False
+    scales: Tensor | None = None  # of fp8 weights: float32 [outputs, groups], each for an equal run of its row
+    fp8_inputs: bool = False  # several tokens are each scaled into the weights' format, for the hardware to multiply
 
     @property
     def num_outputs(self) -> int:
@@ -39,6 +41,13 @@ class Experts(NamedTuple):
     activation: str
     per_token: int
     renormalize: bool  # the chosen experts' shares sum to 1, rather than those of all
+    up_scales: Tensor | None = None  # as in `Linear`, for each expert. Their inputs stay in 16 bits.
+    down_scales: Tensor | None = None
+
+
+def scale_group(weight: Tensor, scales: Tensor | None) -> int:
+    """How many inputs share a scale, a power of two; 0 if a row has one scale or none."""
+    return 0 if scales is None or scales.shape[-1] == 1 else weight.shape[-1] // scales.shape[-1]
 
 
 class Scratch:

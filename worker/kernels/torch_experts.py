@@ -23,7 +23,8 @@ def mix_experts(inputs: Tensor, scores: Tensor, experts: Experts, out: Tensor, a
     products = inputs.new_empty((*chosen.shape, inputs.shape[1]))
     for expert in chosen.unique().tolist():
         tokens, places = torch.where(chosen == expert)
-        inner = linear(inputs[tokens], Linear(experts.up[expert], None, experts.activation, gated=True))
-        products[tokens, places] = linear(inner, Linear(experts.down[expert]))
+        up, down = (None if scales is None else scales[expert] for scales in (experts.up_scales, experts.down_scales))
+        inner = linear(inputs[tokens], Linear(experts.up[expert], None, experts.activation, gated=True, scales=up))
+        products[tokens, places] = linear(inner, Linear(experts.down[expert], scales=down))
     mixed = (products * shares[:, :, None]).sum(1)
     out.copy_(out + mixed if accumulate else mixed)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from paceline.attention.batch import Batch, Heads
+from paceline.worker import fp8
 from paceline.worker.kernels.operands import Linear, Norm
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -29,7 +30,14 @@ def linear(
     inputs: Tensor, layer: Linear, norm: Norm | None = None, out: Tensor | None = None, accumulate: bool = False
 ) -> Tensor:
     """activation(norm(inputs) @ weight.T + bias). A layer with no activation may be written or added to `out`."""
-    product = multiply(inputs if norm is None else normalize(inputs, norm), layer, out, accumulate)
+    dtype = inputs.dtype
+    if norm is not None:
+        inputs = normalize(inputs, norm)
+    if layer.fp8_inputs and len(inputs) > 1:
+        inputs = fp8.dequantize(*fp8.quantize(inputs, layer.weight.dtype), dtype)
+    if layer.scales is not None:
+        layer = layer._replace(weight=fp8.dequantize(layer.weight, layer.scales, dtype))
+    product = multiply(inputs, layer, out, accumulate)
     if layer.activation is None:
         return product
     if not layer.gated:
@@ -70,5 +78,5 @@ def rotate_and_store(
         turning.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2))
     locations, block_size = batch.locations[: len(qkv)], cache.shape[3]
     blocks, offsets = locations // block_size, locations % block_size
-    cache[0][blocks, :, offsets] = keys
-    cache[1][blocks, :, offsets] = values
+    cache[0][blocks, :, offsets] = fp8.narrow(keys, cache.dtype)
+    cache[1][blocks, :, offsets] = fp8.narrow(values, cache.dtype)

@@ -10,7 +10,11 @@ from torch import Tensor
 from paceline.worker.kernels.operands import Scratch
 from paceline.worker.tables import Field, Tables
 
-MIX_FIRST, MIX_SECOND = 0x7FEB352D, 0x046CA68B  # odd multipliers that scatter the bits of a 32-bit word
+MIX_FIRST, MIX_SECOND, MIX_THIRD = (
+    0x7FEB352D,
+    0x446CA68B,
+    0x61C88647,
+)  # odd multipliers that scatter the bits of a 32-bit word
 MAX_SCORE = 1e30
 
 
@@ -38,7 +42,9 @@ def sample(logits: Tensor, tables: Tables, scratch: Scratch) -> None:
 
 def gumbel_noise(record: Tensor, position: int, vocab_size: int) -> Tensor:
     key = _mix(_mix(record[Field.KEY_LOW] + position) ^ record[Field.KEY_HIGH])
-    bits = _mix(_mix(torch.arange(vocab_size, dtype=torch.int32, device=record.device) + key) ^ _mix(key + position))
+    bits = torch.arange(vocab_size, dtype=torch.int32, device=record.device) * MIX_THIRD + key
+    bits = (bits ^ ((bits >> 16) & 0xFFFF) ^ _mix(key + position)) * MIX_FIRST
+    bits = (bits ^ ((bits >> 15) & 0x1FFFF)) * MIX_SECOND
     uniform = (((bits >> 9) & 0x7FFFFF) + 0.5) / 2**23
     return -torch.log(-torch.log(uniform))
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from paceline.attention.launcher import Launcher
 from paceline.attention.triton_sync import await_inputs
-from paceline.worker.kernels.operands import Experts
+from paceline.worker.kernels.operands import Experts, scale_group
 from paceline.worker.kernels.torch_experts import LARGEST_SCORE
 from paceline.worker.kernels.triton_pointwise import activation
 
@@ -34,8 +34,8 @@ def mix_experts(
 ) -> None:
     chosen, shares = route(launch, scores, experts)
     groups = _Groups(chosen) if len(inputs) == 1 else _group(launch, chosen, len(experts.up))
-    inner = _multiply(launch, inputs, experts.up, groups, experts.activation)
-    products = _multiply(launch, inner, experts.down, groups, None)
+    inner = _multiply(launch, inputs, experts.up, experts.up_scales, groups, experts.activation)
+    products = _multiply(launch, inner, experts.down, experts.down_scales, groups, None)
     launch(
         _sum_pairs,
         (len(out) * triton.cdiv(out.shape[1], _CHUNK),),
@@ -73,19 +73,21 @@ def _group(launch: Launcher, chosen: Tensor, num_experts: int) -> _Groups:
     return _Groups(chosen, members, counts)
 
 
-def _multiply(launch: Launcher, inputs: Tensor, weights: Tensor, groups: _Groups, gate: str | None) -> Tensor:
+def _multiply(
+    launch: Launcher, inputs: Tensor, weights: Tensor, scales: Tensor | None, groups: _Groups, gate: str | None
+) -> Tensor:
     """[pairs, outputs]. With a `gate` activation the weights are gated and the inputs are tokens, else pairs."""
     (num_experts, height, depth), (num_tokens, per_token) = weights.shape, groups.chosen.shape
     num_pairs, tiles = num_tokens * per_token, launch.architecture.expert_tiles
     # Most experts should fit into one tile of pairs, so that their weights are read once.
     rows = min((rows for rows in tiles if 1.25 * num_pairs <= rows * num_experts), default=max(tiles))
-    tile = tiles[rows]
+    tile, group = tiles[rows], scale_group(weights, scales)
     most_tiles = min(num_pairs, (num_pairs + num_experts * (rows - 1)) // rows)
     out = inputs.new_empty((num_pairs, height // 2 if gate else height))
     launch(
         _grouped_product,
         (most_tiles * triton.cdiv(height, tile.rows),),
-        *(inputs, weights, *groups, out, num_tokens),
+        *(inputs, weights, scales, *groups, out, num_tokens),
         EXPERTS=num_experts,
         PAIRS_PER_INPUT=per_token if gate else 1,
         OUTPUTS=out.shape[1],
@@ -93,7 +95,8 @@ def _multiply(launch: Launcher, inputs: Tensor, weights: Tensor, groups: _Groups
         GATE=gate,
         ROWS=rows,
         HEIGHT=tile.rows,
-        DEPTH=max(16, min(tile.columns * 2 // weights.itemsize, triton.next_power_of_2(depth))),
+        DEPTH=max(16, min(tile.columns * 2 // inputs.itemsize, group or triton.next_power_of_2(depth))),
+        GROUP=group,
         WIDTH=triton.next_power_of_2(num_experts),
         tile=tile,
     )
@@ -164,6 +167,7 @@ def _list_members(
 def _grouped_product(
     inputs_ptr: tl.tensor,
     weights_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
     chosen_ptr: tl.tensor,
     members_ptr: tl.tensor,
     counts_ptr: tl.tensor,
@@ -177,6 +181,7 @@ def _grouped_product(
     ROWS: tl.constexpr,
     HEIGHT: tl.constexpr,
     DEPTH: tl.constexpr,
+    GROUP: tl.constexpr,
     WIDTH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -213,8 +218,14 @@ def _grouped_product(
     for start in range(0, INPUTS, DEPTH):
         inside = tl.full([DEPTH], 1, tl.int1) if INPUTS % DEPTH == 0 else start + depths < INPUTS
         x = tl.load(input_cells + start, mask=present[:, None] & inside[None, :], other=0.0)
-        weights = tl.load(weight_cells + start, mask=inside[:, None], other=0.0)
-        sums = tl.dot(x, weights, sums, input_precision="ieee")
+        weights = tl.load(weight_cells + start, mask=inside[:, None], other=0.0).to(x.dtype)
+        if GROUP > 0:
+            scales = tl.load(scales_ptr + (expert * HALVES * OUTPUTS + lines) * (INPUTS // GROUP) + start // GROUP)
+            sums += tl.dot(x, weights, input_precision="ieee") * scales[None, :]
+        else:
+            sums = tl.dot(x, weights, sums, input_precision="ieee")
+    if scales_ptr is not None and GROUP == 0:
+        sums *= tl.load(scales_ptr + expert * HALVES * OUTPUTS + lines)[None, :]
     if GATE is None:
         result = sums
     else:

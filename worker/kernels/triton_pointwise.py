@@ -1,4 +1,4 @@
-"""Norms and activations as kernels of their own, for products too large to have them folded in."""
+"""Norms, quantisation and activations as kernels of their own, for products too large to have them folded in."""
 
 import torch
 import triton
@@ -7,21 +7,37 @@ from torch import Tensor
 
 from paceline.attention.launcher import Launcher
 from paceline.attention.triton_sync import await_inputs
+from paceline.worker import fp8
 from paceline.worker.kernels.operands import Linear, Norm
+
+_SMALLEST_SCALE = tl.constexpr(fp8.SMALLEST_SCALE)
 
 
 def normalize(launch: Launcher, inputs: Tensor, norm: Norm) -> Tensor:
-    out, width = torch.empty_like(inputs), triton.next_power_of_2(inputs.shape[1])
+    out = torch.empty_like(inputs)
+    _launch_rescale(launch, inputs, norm, out, None)
+    return out
+
+
+def quantize(launch: Launcher, inputs: Tensor, norm: Norm | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The normalised inputs in fp8, and a scale for each token."""
+    out, scales = torch.empty_like(inputs, dtype=dtype), inputs.new_empty((len(inputs), 1), dtype=torch.float32)
+    _launch_rescale(launch, inputs, norm, out, scales)
+    return out, scales
+
+
+def _launch_rescale(launch: Launcher, inputs: Tensor, norm: Norm | None, out: Tensor, scales: Tensor | None) -> None:
+    width = triton.next_power_of_2(inputs.shape[1])
     launch(
         _normalize,
         (len(inputs),),
-        *(inputs, norm.weight, norm.bias, out),
-        EPS=norm.eps,
+        *(inputs, norm and norm.weight, norm and norm.bias, out, scales),
+        EPS=norm.eps if norm else 0.0,
+        LARGEST=fp8.LARGEST.get(out.dtype, 0.0),
         SIZE=inputs.shape[1],
         WIDTH=width,
-        num_warps=max(1, min(8, width // 512)),
+        num_warps=16 if width > 8192 else max(1, min(8, width // 512)),
     )
-    return out
 
 
 def activate(launch: Launcher, product: Tensor, layer: Linear) -> Tensor:
@@ -57,21 +73,29 @@ def _normalize(
     weight_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
     EPS: tl.constexpr,
+    LARGEST: tl.constexpr,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, WIDTH)
     cells, present = tl.program_id(0).to(tl.int64) * SIZE + columns, columns < SIZE
-    weight = tl.load(weight_ptr + columns, mask=present, other=0.0).to(tl.float32)
+    if weight_ptr is not None:
+        weight = tl.load(weight_ptr + columns, mask=present, other=0.0).to(tl.float32)
     await_inputs(PDL)
     x = tl.load(inputs_ptr + cells, mask=present, other=0.0).to(tl.float32)
     if bias_ptr is not None:
         x = tl.where(present, x - tl.sum(x) / SIZE, 0.0)
-    x = x * tl.rsqrt(tl.sum(x * x) / SIZE + EPS) * weight
+    if weight_ptr is not None:
+        x = x * tl.rsqrt(tl.sum(x * x) / SIZE + EPS) * weight
     if bias_ptr is not None:
         x += tl.load(bias_ptr + columns, mask=present, other=0.0).to(tl.float32)
+    if scales_ptr is not None:
+        scale = tl.maximum(tl.max(tl.abs(x)) / LARGEST, _SMALLEST_SCALE)
+        tl.store(scales_ptr + tl.program_id(0), scale)
+        x *= 1 / scale
     tl.store(out_ptr + cells, x, mask=present)
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from paceline.attention.batch import Batch, Heads
 from paceline.attention.launcher import Launcher
 from paceline.attention.triton_sync import await_inputs
+from paceline.worker import fp8
 from paceline.worker.kernels.operands import Norm
 
 _GROUP = 16
@@ -28,6 +29,7 @@ def rotate_and_store(
         *(qkv, query_norm and query_norm.weight, key_norm and key_norm.weight, rotations),
         *(batch.positions, batch.locations, cache[0], cache[1]),
         EPS=query_norm.eps if query_norm else 0.0,
+        LARGEST=fp8.LARGEST.get(cache.dtype, 0.0),
         HEADS=heads.num_queries,
         KV_HEADS=heads.num_kv,
         HALF=heads.size // 2,
@@ -53,6 +55,7 @@ def _rotate_and_store(
     keys_ptr: tl.tensor,
     values_ptr: tl.tensor,
     EPS: tl.constexpr,
+    LARGEST: tl.constexpr,  # of an fp8 cache
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
@@ -88,6 +91,8 @@ def _rotate_and_store(
     tl.store(cells, low, mask=turns & present)
     tl.store(cells + HALF, high, mask=turns & present)
 
+    if LARGEST > 0:
+        low, high = tl.clamp(low, -LARGEST, LARGEST), tl.clamp(high, -LARGEST, LARGEST)
     kv_heads = heads - tl.where(turns, HEADS, HEADS + KV_HEADS)
     offsets = ((location // BLOCK * KV_HEADS + kv_heads) * BLOCK + location % BLOCK) * (2 * HALF) + dims
     is_key, is_value = loaded & turns & ~is_query, loaded & ~turns

@@ -37,6 +37,7 @@ from paceline.worker.tables import Tables
 
 _MIX_FIRST = tl.constexpr(torch_sampler.MIX_FIRST)
 _MIX_SECOND = tl.constexpr(torch_sampler.MIX_SECOND)
+_MIX_THIRD = tl.constexpr(torch_sampler.MIX_THIRD)
 _MAX_SCORE = tl.constexpr(torch_sampler.MAX_SCORE)
 _INF = tl.constexpr(float("inf"))
 _TILE = 2048
@@ -58,6 +59,7 @@ def sample(launch: Launcher, logits: Tensor, tables: Tables, scratch: Scratch) -
         TABLE_STRIDE=tables.seen.stride(0),
         TILES=num_tiles,
         TILE=_TILE,
+        PTX=launch.architecture.inline_ptx,
         num_stages=1,
     )
     launch(
@@ -67,6 +69,7 @@ def sample(launch: Launcher, logits: Tensor, tables: Tables, scratch: Scratch) -
         TILES=num_tiles,
         TILES_WIDTH=triton.next_power_of_2(num_tiles),
         TILE=_TILE,
+        PTX=launch.architecture.inline_ptx,
         CHUNK=4096,
         num_warps=512 // max(32, launch.architecture.wave_size),
         num_stages=1,
@@ -88,9 +91,25 @@ def _noise_keys(record: tl.tensor, position: tl.tensor) -> tuple[tl.tensor, tl.t
 
 
 @triton.jit
-def _gumbel(ids: tl.tensor, key: tl.tensor, second_key: tl.tensor) -> tl.tensor:
-    bits = _mix(_mix(ids.to(tl.uint32) + key) ^ second_key)
-    return -tl.log(-tl.log(((bits >> 9).to(tl.float32) + 0.5) * (1.0 / (1 << 23))))
+def _rough_log(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """The hardware's logarithm, whose error is absolute, about 1e-7. On NVIDIA, `tl.log2` is a long polynomial."""
+    if PTX:
+        x = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    else:
+        x = tl.log2(x)
+    return x * 0.6931471805599453
+
+
+@triton.jit
+def _gumbel(ids: tl.tensor, key: tl.tensor, second_key: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    bits = ids.to(tl.uint32) * _MIX_THIRD + key
+    bits = (bits ^ (bits >> 16) ^ second_key) * _MIX_FIRST
+    bits = (bits ^ (bits >> 15)) * _MIX_SECOND
+    uniform = ((bits >> 9) | 0x3F800000).to(tl.float32, bitcast=True) - (1 - 2.0**-24)
+    # Winners have a uniform near 1, where only a series keeps the logarithm's relative precision.
+    gap = 1 - uniform
+    series = gap * (1 + gap * (0.5 + gap * (1 / 3 + gap * 0.25)))
+    return -_rough_log(tl.where(gap < 1 / 32, series, -_rough_log(uniform, PTX)), PTX)
 
 
 @triton.jit
@@ -125,44 +144,48 @@ def _score_tiles(
     TABLE_STRIDE: tl.constexpr,
     TILES: tl.constexpr,
     TILE: tl.constexpr,
+    PTX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     tile, index = tl.program_id(0), tl.program_id(1).to(tl.int64)
     slot, position = tl.load(slots_ptr + index).to(tl.int64), tl.load(positions_ptr + index)
+    record, ids = records_ptr + tl.maximum(slot, 0) * RECORD, tile * TILE + tl.arange(0, TILE)
+    # Read at once, or each branch below would wait for memory in turn.
+    biased, penalized, masked = tl.load(record + BIASED), tl.load(record + PENALIZED), tl.load(record + MASKED)
+    min_length, temperature = tl.load(record + MIN_LENGTH), load_float(record + TEMPERATURE)
+    filtered = _is_filtered(record)
+    key, second_key = _noise_keys(record, position)
     await_inputs(PDL)
     if slot < 0:
         return
-    record, ids = records_ptr + slot * RECORD, tile * TILE + tl.arange(0, TILE)
     stored = ids < TABLE_STRIDE  # unlike the vocabulary, a multiple of the vector width
     scores = tl.load(logits_ptr + index * LOGITS_STRIDE + ids, mask=stored, other=0.0).to(tl.float32)
-    if tl.load(record + BIASED) != 0:
+    if biased != 0:
         scores += tl.load(biases_ptr + slot * TABLE_STRIDE + ids, mask=stored, other=0.0)
-    if tl.load(record + PENALIZED) != 0:
+    if penalized != 0:
         seen = tl.load(seen_ptr + slot * TABLE_STRIDE + ids, mask=stored, other=0)
         for drafted in range(tl.load(record + LENGTH), position + 1):
             seen += tl.where(ids == tl.load(tokens_ptr + slot * tokens_stride + drafted), 2, 0)
         repetition = load_float(record + REPETITION)
         scores *= tl.where(seen > 0, tl.where(scores > 0, 1 / repetition, repetition), 1.0)
         scores -= load_float(record + FREQUENCY) * (seen >> 1) + tl.where(seen > 1, load_float(record + PRESENCE), 0.0)
-    if tl.load(record + MASKED) != 0:
+    if masked != 0:
         words = tl.load(masks_ptr + slot * (TABLE_STRIDE // 32) + ids // 32, mask=stored, other=0)
         scores = tl.where((words >> (ids % 32)) & 1 != 0, scores, -_INF)
-    if position + 1 < tl.load(record + MIN_LENGTH):
+    if position + 1 < min_length:
         for nth in range(tl.load(record + NUM_STOP_IDS)):
             scores = tl.where(ids == tl.load(stop_ids_ptr + slot * MAX_STOP_IDS + nth), -_INF, scores)
-    temperature = load_float(record + TEMPERATURE)
     scores *= 1 / tl.where(temperature > 0, temperature, 1.0)
     scores = tl.where((ids < VOCAB) & (scores == scores), tl.minimum(scores, _MAX_SCORE), -_INF)
 
     summary = summaries_ptr + (index * TILES + tile) * 4
-    if _is_filtered(record):
+    if filtered:
         peak = tl.maximum(tl.max(scores), -_MAX_SCORE)
         tl.store(scores_ptr + index * (TILES * TILE) + ids, scores)
         tl.store(summary + 2, peak)
         tl.store(summary + 3, tl.sum(tl.exp(scores - peak)))
     if temperature > 0:
-        key, second_key = _noise_keys(record, position)
-        scores += _gumbel(ids, key, second_key)
+        scores += _gumbel(ids, key, second_key, PTX)
     best, token = _best(scores, ids)
     tl.store(summary, best)
     tl.store(summary + 1, token.to(tl.float32))
@@ -181,6 +204,7 @@ def _sweep(
     key: tl.tensor,
     second_key: tl.tensor,
     INCLUSIVE: tl.constexpr,
+    PTX: tl.constexpr,
     SIZE: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -192,7 +216,7 @@ def _sweep(
         scores = tl.where(upcoming >= floor if INCLUSIVE else upcoming > floor, upcoming, -_INF)
         upcoming = _load_chunk(scores_ptr, ids + CHUNK, SIZE)
         mass += tl.exp(scores - peak)
-        keys = scores + _gumbel(ids, key, second_key)
+        keys = scores + _gumbel(ids, key, second_key, PTX)
         best, best_ids = tl.maximum(best, keys), tl.where(keys > best, ids, best_ids)
     return tl.sum(mass), _best(best, best_ids)[1]
 
@@ -246,6 +270,7 @@ def _draw(
     TILES_WIDTH: tl.constexpr,
     TILE: tl.constexpr,
     CHUNK: tl.constexpr,
+    PTX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
@@ -271,14 +296,14 @@ def _draw(
         if top_k > 0:
             floor = tl.maximum(floor, _kth_highest(scores_ptr, top_k, peak, SIZE, CHUNK))
         if floor > -_INF:
-            total, token = _sweep(scores_ptr, floor, peak, key, second_key, True, SIZE, CHUNK)
+            total, token = _sweep(scores_ptr, floor, peak, key, second_key, True, PTX, SIZE, CHUNK)
         # A token is in the nucleus if the mass above it is under p. If not, the winner is among those above.
         doubtful = top_p < 1
         while doubtful:
             score = tl.load(scores_ptr + token)
             doubtful = total - tl.exp(score - peak) >= top_p * total  # else not even all the others could reach p
             if doubtful:
-                mass, better = _sweep(scores_ptr, score, peak, key, second_key, False, SIZE, CHUNK)
+                mass, better = _sweep(scores_ptr, score, peak, key, second_key, False, PTX, SIZE, CHUNK)
                 doubtful = (mass >= top_p * total) & (mass > 0)
                 token = tl.where(doubtful, better, token)
     tl.store(sampled_ptr + index, token)

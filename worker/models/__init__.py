@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from paceline.worker.models import chatglm, gemma, glm, gpt2, llama, mixtures, opt, phi3
+from paceline.worker.models.quantization import read_block_shape
 from paceline.worker.models.spec import ModelSpec
 
 
@@ -42,8 +43,8 @@ def describe(settings: dict[str, Any], generation_settings: dict[str, Any]) -> M
     from transformers import AutoConfig
 
     family = _family_of(settings)
-    if quantization := settings.get("quantization_config"):
-        raise ValueError(f"the checkpoint's quantisation, {quantization.get('quant_method')}, is not supported")
+    quantization = settings.get("quantization_config")
+    fp8_block = read_block_shape(quantization)
     settings = family.translate({**settings, "model_type": family.model_type})
     try:
         config = AutoConfig.for_model(**settings)
@@ -59,6 +60,8 @@ def describe(settings: dict[str, Any], generation_settings: dict[str, Any]) -> M
         spec,
         eos_token_ids=tuple(sorted({token for token in eos_ids if 0 <= token < spec.vocab_size})),
         dtype=str(config.dtype).removeprefix("torch."),
+        quantized=bool(quantization),
+        fp8_block=fp8_block,
     )
 
 

@@ -76,6 +76,8 @@ class ModelSpec:
     mixture: Mixture | None = None
     eos_token_ids: tuple[int, ...] = ()
     dtype: str = "float32"
+    quantized: bool = False  # some of its matrices are stored in fp8
+    fp8_block: tuple[int, int] | None = None  # the rows and columns that share a scale
 
     def __post_init__(self) -> None:
         if self.num_heads % self.num_kv_heads:

@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from paceline.worker.kernels.operands import Experts, Linear, Norm
 from paceline.worker.models.parts import PartReader
+from paceline.worker.models.quantization import Matrix, Precision, stack
 from paceline.worker.models.spec import ModelSpec
 from paceline.worker.sharding import Shard
 from paceline.worker.tensors import Tensors
@@ -46,11 +47,12 @@ class Weights:
 
 class WeightLoader:
     def __init__(
-        self, spec: ModelSpec, shard: Shard, tensors: Tensors, dtype: torch.dtype, device: torch.device
+        self, spec: ModelSpec, shard: Shard, tensors: Tensors, precision: Precision, device: torch.device
     ) -> None:
         self._spec = spec
         self._shard = shard
-        self._read = PartReader(spec, tensors, dtype, device)
+        self._precision = precision
+        self._read = PartReader(spec, tensors, precision, device)
 
     def load(self, show_progress: bool) -> Weights:
         spec = self._spec
@@ -91,8 +93,11 @@ class WeightLoader:
     def _mlp(self, layer: int) -> Mlp | Experts:
         spec, mixture = self._spec, self._spec.mixture
         if mixture is not None and layer in mixture.layers:
-            router, ups, downs = self._read.experts(mixture, layer, self._shard.expert_intermediate)
-            return Experts(Linear(router), ups, downs, spec.activation, mixture.per_token, mixture.renormalize)
+            router, *matrices = self._read.experts(mixture, layer, self._shard.expert_intermediate)
+            by_expert = (mixture.num_experts, -1)
+            up, down = (matrix.weight.unflatten(0, by_expert) for matrix in matrices)
+            scales = (None if matrix.scales is None else matrix.scales.unflatten(0, by_expert) for matrix in matrices)
+            return Experts(Linear(router), up, down, spec.activation, mixture.per_token, mixture.renormalize, *scales)
         inner, gated = (spec.intermediate_size, self._shard.intermediate), "gate" in spec.sources
         up = self._expanding(layer, {"gate": inner, "up": inner} if gated else {"up": inner})
         return Mlp(
@@ -104,19 +109,22 @@ class WeightLoader:
     def _expanding(self, layer: int, parts: dict[str, tuple[int, range]]) -> Linear:
         """Stacks this rank's output rows of several matrices, each given with its full number of rows."""
         hidden = self._spec.hidden_size
-        weight = torch.cat(
-            [self._read.matrix(part, layer, total, hidden, rows) for part, (total, rows) in parts.items()]
-        )
-        if not self._spec.biased & set(parts):
-            return Linear(weight)
-        return Linear(weight, torch.cat([self._read.vector(part, layer, "bias", *cut) for part, cut in parts.items()]))
+        matrices = [self._read.scaled_matrix(part, layer, total, hidden, rows) for part, (total, rows) in parts.items()]
+        biases = [
+            self._read.vector(part, layer, "bias", *cut) for part, cut in parts.items() if part in self._spec.biased
+        ]
+        return self._linear(stack(matrices, self._precision.dtype), torch.cat(biases) if biases else None)
 
     def _contracting(self, part: str, layer: int, total: int, columns: range) -> Linear:
         """This rank's input columns. The ranks' products are summed."""
         hidden = self._spec.hidden_size
         biased = part in self._spec.biased and self._shard.adds_bias
         bias = self._read.vector(part, layer, "bias", hidden, range(hidden)) if biased else None
-        return Linear(self._read.matrix(part, layer, hidden, total, columns=columns), bias)
+        return self._linear(self._read.scaled_matrix(part, layer, hidden, total, columns=columns), bias)
+
+    def _linear(self, matrix: Matrix, bias: Tensor | None) -> Linear:
+        fp8_inputs = self._precision.fp8_inputs and matrix.scales is not None
+        return Linear(matrix.weight, bias, scales=matrix.scales, fp8_inputs=fp8_inputs)
 
     def _vocab_rows(self, part: str, width: int) -> Tensor:
         wanted, total = self._shard.vocab, self._spec.vocab_size

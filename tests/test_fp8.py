@@ -1,0 +1,169 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from paceline import LLM, SamplingParams
+from paceline.attention.batch import Heads
+from paceline.worker import fp8
+from paceline.worker.kernels import Kernels
+from paceline.worker.kernels.operands import Experts, Linear, Norm
+from paceline.worker.models.quantization import read_stored
+from paceline.worker.tensors import FileTensors
+from tests.checkpoints import assert_agrees, own_logprobs, random_prompts, reference_logprobs, save_tiny
+from tests.device_state import BLOCK_SIZE, DEVICE, DTYPES, State, launcher, row
+
+TORCH = Kernels(None)
+SCORED = SamplingParams(temperature=0, max_tokens=8, logprobs=0, prompt_logprobs=0)
+SMALL = {"skip_tokenizer_init": True, "max_num_seqs": 4, "max_model_len": 128}
+
+
+def relative_error(actual, expected):
+    return float((actual.float() - expected.float()).norm() / expected.float().norm())
+
+
+def scaled(*shape, groups):
+    """Random fp8 weights whose groups differ widely in scale."""
+    weight = (100 * torch.randn(shape, device=DEVICE)).clamp(-448, 448).to(fp8.STANDARD)
+    return weight, torch.rand(*shape[:-1], groups, device=DEVICE) / 1000
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("num_tokens", [1, 5, 150])
+@pytest.mark.parametrize("groups", [1, 5])
+@pytest.mark.parametrize("fp8_inputs", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("gated", [False, True])
+def test_linear(dtype, num_tokens, groups, fp8_inputs, gated):
+    torch.manual_seed(0)
+    weight, scales = scaled(48, 320, groups=groups)
+    bias, inputs = torch.randn(48, device=DEVICE).to(dtype), torch.randn(num_tokens, 320, device=DEVICE).to(dtype)
+    layer = Linear(weight, bias, "silu" if gated else None, gated, scales, fp8_inputs)
+    norm = Norm(inputs[0].clone(), 1e-5) if gated else None
+    outs = [None if gated else inputs[:, :48].clone() for _ in range(2)]
+    actual = Kernels(launcher()).linear(inputs, layer, norm, outs[0], not gated)
+    # The torch form rounds a norm's output before it quantises, which now and then lands on the next fp8 value.
+    tolerance = 3e-2 if fp8_inputs else 1e-5 if dtype == torch.float32 else 1e-2
+    assert relative_error(actual, TORCH.linear(inputs, layer, norm, outs[1], not gated)) < tolerance
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("groups", [1, 2])
+def test_experts(dtype, groups):
+    torch.manual_seed(0)
+    (up, up_scales), (down, down_scales) = scaled(4, 128, 64, groups=groups), scaled(4, 64, 64, groups=groups)
+    inputs, scores = (torch.randn(7, size, device=DEVICE).to(dtype) for size in (64, 4))
+    experts = Experts(Linear(inputs), up, down, "silu", 2, True, up_scales, down_scales)
+    outs = torch.empty(2, 7, 64, dtype=dtype, device=DEVICE)
+    for kernels, out in zip((Kernels(launcher()), TORCH), outs, strict=True):
+        kernels.mix_experts(inputs, scores, experts, out, False)
+    assert relative_error(*outs) < (1e-5 if dtype == torch.float32 else 2e-2)
+
+
+def test_the_cache_saturates():
+    heads, state = Heads(1, 1, 16, 1.0), State([row(3)])
+    TORCH.prepare(state.tables, state.scratch, state.shape, BLOCK_SIZE)
+    for kernels in (Kernels(launcher()), TORCH):
+        cache = torch.zeros(2, state.num_blocks + 1, 1, BLOCK_SIZE, 16, device=DEVICE).to(fp8.STANDARD)
+        qkv = torch.tensor([[0.0, 0, 1e4, 0.5, -1e4, 3.0]], device=DEVICE).repeat_interleave(8, 1)
+        kernels.rotate_and_store(qkv, heads, None, None, None, state.batch, cache)
+        assert cache.float().unique().tolist() == [-448, 0, 0.5, 3, 448]
+
+
+def test_standard_bytes_keep_their_values_in_fnuz():
+    values = torch.tensor([[*range(127), *range(128, 255)]], dtype=torch.uint8).view(fp8.STANDARD)
+    moved = fp8.reinterpret(values, torch.ones(1, 1), torch.float8_e4m3fnuz)
+    assert torch.equal(fp8.dequantize(*moved, torch.float32), values.float())
+
+
+def compressed(**weights):
+    group = {"targets": ["Linear"], "weights": {"type": "float", "num_bits": 8, **weights}}
+    return {"quant_method": "compressed-tensors", "format": "float-quantized", "config_groups": {"group_0": group}}
+
+
+def quantize_checkpoint(folder, settings, block, suffix):
+    """Rewrites the layers' matrices as published checkpoints have them. Returns the values that they now stand for."""
+    tensors, exact = load_file(folder / "model.safetensors"), {}
+    for name, weight in list(tensors.items()):
+        exact[name] = weight
+        if ".layers." in name and weight.ndim == 2 and not name.endswith("gate.weight"):
+            rows, columns = (size or whole for size, whole in zip(block, weight.shape, strict=True))
+            scales = torch.nn.functional.max_pool2d(weight.abs()[None], (rows, columns), ceil_mode=True)[0] / 448
+            spread = scales.repeat_interleave(rows, 0).repeat_interleave(columns, 1)[: len(weight), : weight.shape[1]]
+            tensors[name] = fp8.narrow(weight / spread, fp8.STANDARD)
+            tensors[name + suffix] = scales.squeeze() if block == (0, 0) else scales
+            exact[name] = tensors[name].float() * spread
+    save_file(tensors, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
+    return exact
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "block", "suffix"),
+    [
+        ("llama", {"quant_method": "fp8", "activation_scheme": "static"}, (0, 0), "_scale"),
+        ("glm", compressed(strategy="channel"), (1, 0), "_scale"),
+        ("phi3", compressed(strategy="block", block_structure=[64, 64]), (64, 64), "_scale"),
+        ("qwen3-moe", {"quant_method": "fp8", "weight_block_size": [64, 64]}, (64, 64), "_scale_inv"),
+    ],
+)
+def test_published_layouts_load_exactly(tmp_path, family, settings, block, suffix):
+    sizes = {"intermediate_size": 160} | ({"moe_intermediate_size": 96} if "moe" in family else {})
+    model = save_tiny(family, tmp_path / "fp8", **sizes)
+    shutil.copytree(tmp_path / "fp8", tmp_path / "exact")
+    exact = quantize_checkpoint(tmp_path / "fp8", settings, block, suffix)
+    save_file(exact, tmp_path / "exact/model.safetensors", {"format": "pt"})
+    model = type(model).from_pretrained(tmp_path / "exact")
+    with LLM(tmp_path / "fp8", device="cpu", **SMALL) as llm:
+        assert_agrees(model, llm.generate(random_prompts(20), SCORED, use_tqdm=False)[0])
+
+
+@pytest.mark.parametrize(("columns", "tolerance"), [(slice(64, 256), 0), (slice(0, 128), 0), (slice(100, 200), 0.04)])
+def test_a_shard_that_cuts_through_blocks_keeps_its_scales(tmp_path, columns, tolerance):
+    values, scales = torch.randn(200, 256).to(fp8.STANDARD), torch.tensor([[1.0, 2.0], [3.0, 5.0]])
+    save_file({"w": values, "w_scale_inv": scales}, tmp_path / "a.safetensors")
+    tensors, cut = FileTensors([tmp_path / "a.safetensors"]), (slice(120, 140), columns)
+    matrix = read_stored(tensors, "w", values[cut], (200, 256), cut, (128, 128), fp8.STANDARD)
+    whole = values.float() * scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[:200]
+    assert relative_error(matrix.widened(torch.float32), whole[cut]) <= tolerance
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"quant_method": "gptq"}, "gptq"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "only fp8 .e4m3"),
+        (compressed(type="int"), "int8"),
+        (compressed(num_bits=4), "float4"),
+        ({"quant_method": "fp8"}, "does not tile"),
+    ],
+)
+def test_other_quantisations_are_refused_by_name(tmp_path, settings, message):
+    save_tiny("llama", tmp_path)
+    quantize_checkpoint(tmp_path, settings, (32, 32), "_scale")
+    with pytest.raises(ValueError, match=message):
+        LLM(tmp_path, device="cpu", **SMALL)
+    with pytest.raises(ValueError, match="quantization='awq'"):
+        LLM(tmp_path, quantization="awq")
+
+
+@pytest.mark.parametrize("settings", [{"quantization": "fp8"}, {"kv_cache_dtype": "fp8"}])
+@pytest.mark.parametrize("backend", ["sdpa", pytest.param("triton", marks=pytest.mark.gpu)])
+def test_quantising_at_load_moves_logprobs_a_little(tmp_path, settings, backend):
+    model = save_tiny("llama", tmp_path, initializer_range=0.05)
+    with LLM(tmp_path, attention_backend=backend, max_num_batched_tokens=48, **SMALL | settings) as llm:
+        (result,) = llm.generate(random_prompts(90), SCORED, use_tqdm=False)
+        assert llm.stats()["compiles_after_warmup"] == 0
+    expected = reference_logprobs(model, result)
+    targets = torch.tensor(result.prompt_token_ids[1:] + result.outputs[0].token_ids)
+    error = (own_logprobs(result) - expected.gather(1, targets[:, None])[:, 0]).abs().mean()
+    assert 1e-3 < error < 0.1 * expected.std()
+
+
+def test_an_fp8_cache_holds_twice_the_tokens(tiny, monkeypatch):
+    settings = {"device": "cpu", "dtype": "bfloat16", "skip_tokenizer_init": True, "max_num_seqs": 4}
+    monkeypatch.setattr("paceline.worker.startup._CPU_CACHE_BYTES", 2**16)
+    wide, narrow = (LLM(tiny()[0], kv_cache_dtype=kind, **settings).stats()["total_blocks"] for kind in ("auto", "fp8"))
+    assert (wide, narrow) == (16, 32)
