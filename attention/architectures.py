@@ -74,7 +74,7 @@ _CDNA2 = Architecture(
     matrix_instruction="mfma",
     dtype=torch.bfloat16,
     reason="MFMA runs the paged kernels",
-    # The largest that need at most 256 registers, which leaves room for a second wave on each SIMD.
+    # Chosen to need at most 256 registers with Triton 3.7, which leaves room for a second wave on each SIMD.
     prefill_tiles={
         128: Tile(128, 64, 4, 1),
         256: Tile(128, 32, 4, 1),

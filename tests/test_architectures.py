@@ -207,7 +207,7 @@ def two_ranks(tiny, tmp_path_factory):
     """What each rank saw, and its log. Only the first has a tuning file."""
     folder, (model, reference) = tmp_path_factory.mktemp("ranks"), tiny()
     sizes, tile = reference.config, Tile(16, 16, 1, 1)
-    key = key_for(CPU, torch.float32, sizes.head_dim, sizes.num_attention_heads // sizes.num_key_value_heads)
+    key = key_for(CPU, torch.float32, "auto", sizes.head_dim, sizes.num_attention_heads // sizes.num_key_value_heads)
     settings = Settings(
         decode="reference", prefill="sdpa", decode_tile=tile, prefill_tile=tile, decode_programs_per_unit=1
     )

@@ -42,7 +42,7 @@ def test_every_kernel_compiles_fits_and_spills_nothing(chip, shared_children, ca
     assert all(each["registers"] > 0 for each in reports)
 
     unused = {"_prefill_tiles"} if entry.prefill != "triton" else set()
-    unused |= {"_matrix_product"} if entry.fused_linear_rows < 2 else set()
+    unused |= {"_matrix_product"} if entry.fused_linear_rows < 2 and not entry.reads_fp8 else set()
     assert {each["kernel"] for each in reports} == {name.lstrip("_") for name in launched_kernels() - unused}
     for kernel in {"decode_spans", "prefill_tiles"} - {name.lstrip("_") for name in unused}:
         own = [each for each in reports if each["kernel"] == kernel]
@@ -54,12 +54,8 @@ def test_every_kernel_compiles_fits_and_spills_nothing(chip, shared_children, ca
 
 @pytest.mark.parametrize("chip", CHIPS)
 def test_float32_fits_into_shared_memory(chip, compiler):
-    entry = ARCHITECTURES[chip]
-    tiled = [
-        each for each in compiler.launches(entry, torch.float32) if "ROWS" in each.variant and "TILE=" in each.variant
-    ]
-    reports = compiler.inspect(entry, tiled, must_be_fast=False)
-    assert len(reports) >= 3
+    reports = compiler.report(ARCHITECTURES[chip], torch.float32)
+    assert sum(each.kernel == "decode_spans" for each in reports) == 3
     assert [each for each in reports if each.violations] == []
 
 

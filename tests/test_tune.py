@@ -18,7 +18,7 @@ from paceline.worker.collectives import Collectives
 from tests.device_state import DEVICE, launcher
 
 MI300 = ARCHITECTURES["gfx942"]
-KEY = key_for(MI300, torch.bfloat16, 128, 4)
+KEY = key_for(MI300, torch.bfloat16, "auto", 128, 4)
 SETTINGS = Settings(
     decode="reference",
     decode_tile=Tile(16, 128, 2, 2),
@@ -40,7 +40,8 @@ def alone(value):
 
 def test_the_stored_format(tuning_file):
     store_tuning(KEY, SETTINGS)
-    key = {"chip": "gfx942", "triton": KEY.triton, "dtype": "bfloat16", "head_size": 128, "queries_per_kv_head": 4}
+    key = {"chip": "gfx942", "triton": KEY.triton, "dtype": "bfloat16", "kv_cache_dtype": "auto"}
+    key |= {"head_size": 128, "queries_per_kv_head": 4}
     settings = {"decode": "reference", "decode_tile": [16, 128, 2, 2, 0], "decode_programs_per_unit": 3}
     settings |= {"prefill": "sdpa", "prefill_tile": [32, 16, 2, 1, 2]}
     assert json.loads(tuning_file.read_text()) == {"version": 1, "entries": [{"key": key, "settings": settings}]}
@@ -54,15 +55,22 @@ def test_the_file_is_in_the_cache_folder_by_default(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(
     "change",
-    [{"chip": "gfx950"}, {"triton": "1.0"}, {"dtype": "float16"}, {"head_size": 64}, {"queries_per_kv_head": 8}],
+    [
+        {"chip": "gfx950"},
+        {"triton": "1.0"},
+        {"dtype": "float16"},
+        {"kv_cache_dtype": "fp8"},
+        {"head_size": 64},
+        {"queries_per_kv_head": 8},
+    ],
 )
 def test_a_result_applies_only_to_what_was_measured(change):
     other = msgspec.structs.replace(KEY, **change)
     store_tuning(other, SETTINGS)
-    assert tuned(MI300, torch.bfloat16, 128, 4, alone) is MI300
+    assert tuned(MI300, torch.bfloat16, "auto", 128, 4, alone) is MI300
     store_tuning(KEY, SETTINGS)
     assert read_tunings().keys() == {KEY, other}
-    entry = tuned(MI300, torch.bfloat16, 128, 4, alone)
+    entry = tuned(MI300, torch.bfloat16, "auto", 128, 4, alone)
     assert (entry.decode, entry.prefill, entry.decode_programs_per_unit) == ("reference", "sdpa", 3)
     assert tile_for(entry.decode_tiles, 128, torch.bfloat16) == SETTINGS.decode_tile
     assert tile_for(entry.prefill_tiles, 128, torch.bfloat16) == SETTINGS.prefill_tile
@@ -70,10 +78,11 @@ def test_a_result_applies_only_to_what_was_measured(change):
 
 def test_the_first_ranks_file_decides():
     assert (
-        tuned(MI300, torch.bfloat16, 128, 4, lambda own: [*alone(msgspec.to_builtins(SETTINGS)), own]).prefill == "sdpa"
+        tuned(MI300, torch.bfloat16, "auto", 128, 4, lambda own: [*alone(msgspec.to_builtins(SETTINGS)), own]).prefill
+        == "sdpa"
     )
     store_tuning(KEY, SETTINGS)
-    assert tuned(MI300, torch.bfloat16, 128, 4, lambda own: [None, own]) is MI300
+    assert tuned(MI300, torch.bfloat16, "auto", 128, 4, lambda own: [None, own]) is MI300
 
 
 @pytest.mark.parametrize(
@@ -88,7 +97,7 @@ def test_the_first_ranks_file_decides():
 def test_an_unusable_file_is_ignored_by_the_engine_and_kept_by_the_command(tuning_file, caplog, old, new, cause):
     store_tuning(KEY, SETTINGS)
     tuning_file.write_text(text := tuning_file.read_text().replace(old, new))
-    assert tuned(MI300, torch.bfloat16, 128, 4, alone) is MI300
+    assert tuned(MI300, torch.bfloat16, "auto", 128, 4, alone) is MI300
     assert cause in caplog.text
     with pytest.raises(SystemExit, match=f"tuning.json.*{cause}"):
         main(["tune", "model"])
@@ -98,7 +107,7 @@ def test_an_unusable_file_is_ignored_by_the_engine_and_kept_by_the_command(tunin
 def test_the_engine_starts_with_the_stored_winners(tiny):
     config = EngineConfig(model=tiny()[0], max_model_len=64, max_num_seqs=2)
     spec = read_model(config)
-    store_tuning(key_for(CPU, torch.float32, spec.head_size, spec.num_heads // spec.num_kv_heads), SETTINGS)
+    store_tuning(key_for(CPU, torch.float32, "auto", spec.head_size, spec.num_heads // spec.num_kv_heads), SETTINGS)
     info = startup.start(config, Collectives(torch.device("cpu")))[-1]
     assert "reference decode and sdpa prefill (measured by paceline tune)" in info.description
 

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 _SETTINGS = {
     *("revision", "download_dir", "load_format", "dtype", "tensor_parallel_size", "enforce_eager"),
-    *("max_model_len", "max_num_seqs", "disable_sliding_window", "block_size"),
+    *("max_model_len", "max_num_seqs", "disable_sliding_window", "block_size", "quantization", "kv_cache_dtype"),
 }
 
 

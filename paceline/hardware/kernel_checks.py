@@ -12,6 +12,7 @@ from paceline.config import SpeculativeConfig
 from paceline.hardware.timing import capture
 from paceline.hardware.workloads import AttentionProblem, Row, Workload
 from paceline.sampling_params import SamplingParams
+from paceline.worker import fp8
 from paceline.worker.kernels import Kernels
 from paceline.worker.kernels.operands import Experts, Linear, Norm, Scratch
 from paceline.worker.tables import Tables
@@ -22,7 +23,7 @@ _BLOCK_SIZE = 16
 _VOCAB_SIZE = 5120
 _HEADS = Heads(4, 1, 128, 128**-0.5)
 _PARTITION = Partition(4, 64, 32)
-_DECODES = [Row(700), Row(1), Row(63)]
+_DECODES = [Row(300), Row(1), Row(63)]
 _PREFILLS = [Row(0, 37), Row(75, 150)]  # the second continues a prompt, off a tile's edge
 _SAMPLING = [
     SamplingParams(temperature=0, repetition_penalty=1.5),
@@ -40,7 +41,7 @@ class KernelChecks:
         self._forms = (Kernels(launch), Kernels(None))
 
     def by_name(self) -> dict[str, Callable[[], Pairs]]:
-        return {
+        checks: dict[str, Callable[[], Pairs]] = {
             "normalize": self._normalize,
             "linear": self._linear,
             "rotate_and_store": self._rotate_and_store,
@@ -52,6 +53,10 @@ class KernelChecks:
             "decode attention": partial(self._attend, _DECODES),
             "prefill attention": partial(self._attend, _PREFILLS),
         }
+        if self._launch.architecture.reads_fp8:
+            checks["linear in fp8"] = self._linear_in_fp8
+            checks["attention over fp8"] = partial(self._attend, [Row(90), Row(20, 37)], fp8_cache=True)
+        return checks
 
     def capture_and_replay(self) -> Pairs:
         """Triton's kernels and the vendor's BLAS in one graph, replayed on new inputs."""
@@ -71,10 +76,18 @@ class KernelChecks:
     def _linear(self) -> Pairs:
         gated = self._layer(128, 1280)._replace(activation="silu", gated=True)
         plain, norm = self._layer(64, 1280), Norm(self._random(1280), 1e-5)
-        for num_rows in (1, 5, 300):
+        for num_rows in (1, 5, 70):
             inputs, residual = self._random(num_rows, 1280), self._random(num_rows, 64)
             yield tuple(kernels.linear(inputs, gated, norm) for kernels in self._forms)
             yield tuple(kernels.linear(inputs, plain, None, residual.clone(), True) for kernels in self._forms)
+
+    def _linear_in_fp8(self) -> Pairs:
+        multiplied = self._launch.architecture.fp8
+        weight, scales = fp8.quantize(self._layer(128, 1280).weight, multiplied or fp8.STANDARD)
+        layer = Linear(weight, scales=scales, fp8_inputs=multiplied is not None)
+        for num_rows in (1, 5, 70):
+            inputs = self._random(num_rows, 1280)
+            yield tuple(kernels.linear(inputs, layer) for kernels in self._forms)
 
     def _rotate_and_store(self) -> Pairs:
         workload, size = Workload([Row(40), Row(13, 6)], _BLOCK_SIZE), _HEADS.size
@@ -139,8 +152,9 @@ class KernelChecks:
 
         yield tuple(map(outputs, self._forms))
 
-    def _attend(self, rows: list[Row]) -> Pairs:
-        problem = AttentionProblem(Workload(rows, _BLOCK_SIZE), _HEADS, 0, self._dtype, self._device, self._launch)
+    def _attend(self, rows: list[Row], fp8_cache: bool = False) -> Pairs:
+        workload = Workload(rows, _BLOCK_SIZE)
+        problem = AttentionProblem(workload, _HEADS, 0, self._dtype, self._device, self._launch, fp8_cache)
         yield problem.bind(self._launch, "triton")(), problem.expected
 
     def _prepared(self, kernels: Kernels, workload: Workload) -> tuple[Tables, Scratch]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from paceline.attention.architectures import Architecture
 from paceline.attention.launcher import Launcher
 from paceline.config import EngineConfig, SpeculativeConfig
+from paceline.worker import fp8
 from paceline.worker.collectives import Collectives
 from paceline.worker.graphs import Graphs
 from paceline.worker.models import describe
@@ -35,15 +36,25 @@ def _gated(model_type: str, head_size: int, **settings: Any) -> dict[str, Any]:
 
 
 _WINDOWED = {"use_sliding_window": True, "sliding_window": 4096, "max_window_layers": 1}  # the second layer only
+_MANY_EXPERTS = _gated("qwen3_moe", 128, num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768)
+_SCALE_BLOCK = 128
+_BLOCK_SCALES = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [_SCALE_BLOCK] * 2}}
 # Every kernel must be launched by one of these. The first ones are also compiled in the types that are not preferred.
 _EVERY_DTYPE = [Case(_gated("llama", head_size), (_LARGE_CACHE,)) for head_size in (64, 128, 256)]
 _PREFERRED_DTYPE = [
     *(Case(_gated("qwen3", head_size, **_WINDOWED)) for head_size in (64, 128, 256)),
     Case(_gated("llama", 128), options={"speculative_config": SpeculativeConfig()}),
     Case(_gated("gemma2", 256, query_pre_attn_scalar=256), (_LARGE_CACHE,)),  # caps its scores
-    Case(_gated("qwen3_moe", 128, num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768), (_LARGE_CACHE,)),
+    Case(_MANY_EXPERTS, (_LARGE_CACHE,)),
     Case(_gated("mixtral", 128, num_local_experts=16), (_LARGE_CACHE,)),  # its experts' weights exceed 2 GiB
     Case({"model_type": "gpt2", "num_attention_heads": 32, **_SIZES, "hidden_size": 2560}, (_LARGE_CACHE,)),
+]
+_FP8 = [
+    *(Case(_gated("llama", head_size), (_LARGE_CACHE,), {"kv_cache_dtype": "fp8"}) for head_size in (64, 128, 256)),
+    Case(_gated("llama", 128), (_LARGE_CACHE,), {"quantization": "fp8"}),
+    Case(_MANY_EXPERTS, (_LARGE_CACHE,), {"quantization": "fp8"}),
+    Case(_gated("llama", 128, **_BLOCK_SCALES), (_LARGE_CACHE,)),
+    Case(_MANY_EXPERTS | _BLOCK_SCALES, (_LARGE_CACHE,)),
 ]
 
 
@@ -70,7 +81,7 @@ def record_launches(architecture: Architecture, dtype: torch.dtype | None) -> li
     """The distinct launches in `dtype`, or else in the types that dtype="auto" can choose."""
     recorder = _Recorder(architecture)
     if dtype is None:
-        for case in _PREFERRED_DTYPE:
+        for case in _PREFERRED_DTYPE + (_FP8 if architecture.reads_fp8 else []):
             _warm_up(recorder, case, architecture.dtype)
     for each in [dtype] if dtype else [architecture.dtype, torch.float16]:
         for case in _EVERY_DTYPE:
@@ -81,7 +92,7 @@ def record_launches(architecture: Architecture, dtype: torch.dtype | None) -> li
 def _warm_up(recorder: Launcher, case: Case, dtype: torch.dtype) -> None:
     config, spec = EngineConfig(model="none", **case.options), describe(case.settings, {})
     with redirect_stderr(io.StringIO()):  # the loader's progress bar
-        stepper = Stepper(config, spec, _EmptyTensors(), dtype, _CONTEXT, recorder, Collectives(_META))
+        stepper = Stepper(config, spec, _EmptyTensors(spec.quantized), dtype, _CONTEXT, recorder, Collectives(_META))
     for size in case.cache_bytes:
         stepper.allocate_cache(size * spec.num_layers // stepper.block_bytes)
         for piece in Graphs(config, stepper).pieces().values():
@@ -90,11 +101,22 @@ def _warm_up(recorder: Launcher, case: Case, dtype: torch.dtype) -> None:
 
 
 class _EmptyTensors:
+    """A checkpoint of shapes alone. If `quantized`, the layers' matrices are in fp8, with a scale for each block."""
+
+    def __init__(self, quantized: bool) -> None:
+        self._quantized = quantized
+        self._scale_shapes: dict[str, tuple[int, ...]] = {}
+
     def __contains__(self, name: str) -> bool:
-        return True
+        return name in self._scale_shapes
 
     def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
-        return torch.empty(shape, dtype=torch.float16, device=_META)[part]
+        if name in self:
+            return torch.empty(self._scale_shapes[name], device=_META)
+        if not (self._quantized and name.endswith("_proj.weight")):
+            return torch.empty(shape, dtype=torch.float16, device=_META)[part]
+        self._scale_shapes[f"{name}_scale"] = tuple(size // _SCALE_BLOCK for size in shape)
+        return torch.empty(shape, dtype=fp8.STANDARD, device=_META)[part]
 
 
 class _Recorder(Launcher):

@@ -66,7 +66,9 @@ class Tuner:
         self._report = report
         self._captures = device.type != "cpu" and not config.enforce_eager
         self._workloads = _workloads(self._context, self._config.num_slots, config.block_size)
-        self.key: Key = key_for(launch.architecture, self._dtype, spec.head_size, spec.num_heads // spec.num_kv_heads)
+        self.key: Key = key_for(
+            launch.architecture, self._dtype, config.kv_cache_dtype, spec.head_size, spec.num_heads // spec.num_kv_heads
+        )
 
     def run(self) -> Settings:
         best = _table_settings(self._launch.architecture, self._spec.head_size, self._dtype)
@@ -79,6 +81,7 @@ class Tuner:
             dtype=self._dtype,
             device=self._device,
             launch=self._launch,
+            fp8_cache=self._config.kv_cache_dtype == "fp8",
         )
         problems = {phase: [problem_of(each) for each in self._workloads[phase]] for phase in _PHASES}
         logger.info("compiling the candidates")

@@ -16,6 +16,7 @@ from paceline.attention.dispatch import Attention
 from paceline.attention.launcher import Launcher
 from paceline.protocol import Admission, Plan
 from paceline.sampling_params import SamplingParams
+from paceline.worker import fp8
 from paceline.worker.kernels import Kernels
 from paceline.worker.kernels.operands import Scratch
 from paceline.worker.tables import Tables
@@ -74,7 +75,14 @@ class AttentionProblem:
     """One layer's attention over random queries and a random cache."""
 
     def __init__(
-        self, workload: Workload, heads: Heads, window: int, dtype: torch.dtype, device: torch.device, launch: Launcher
+        self,
+        workload: Workload,
+        heads: Heads,
+        window: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        launch: Launcher,
+        fp8_cache: bool = False,
     ) -> None:
         self._workload = workload
         self._heads = heads
@@ -82,6 +90,8 @@ class AttentionProblem:
         self._launch = launch
         layout = (2, workload.num_blocks + 1, heads.num_kv, workload.block_size, heads.size)
         self._cache = torch.randn(layout, dtype=dtype, device=device)
+        if fp8_cache:
+            self._cache = self._cache.to(launch.architecture.fp8 or fp8.STANDARD)
         self._qkv = torch.randn(workload.shape.num_tokens, heads.qkv_width, dtype=dtype, device=device)
 
     @cached_property
