@@ -12,7 +12,8 @@ from paceline.cluster.group import Group, GroupFailure
 from paceline.cluster.quarantine import Quarantine
 from paceline.config import EngineConfig
 from paceline.errors import EngineError
-from paceline.protocol import Output, Request
+from paceline.grammar.compiler import Compiler
+from paceline.protocol import Finish, Output, Request
 from paceline.scheduler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
@@ -39,6 +40,7 @@ class Driver:
         self.info = self._group.info
         self._scheduler = Scheduler(config, self.info, offline)
         self._quarantine = Quarantine(config, self._scheduler)
+        self._compiler = Compiler(config, self.info)
         self._compiles_after_warmup = 0
         self._num_restarts = 0
         self._recent_restarts: list[float] = []
@@ -54,13 +56,16 @@ class Driver:
     @property
     def busy(self) -> bool:
         """Whether `step` has work to do or results to collect."""
-        return self._scheduler.busy or bool(self._quarantine)
+        return self._scheduler.busy or bool(self._quarantine or self._compiler.keys)
 
     def add(self, request: Request) -> None:
-        self._quarantine.add(self._scheduler.new_state(request))
+        state = self._scheduler.new_state(request)
+        if request.grammar is None or self._compiler.equip(state, request.grammar):
+            self._quarantine.add(state)
 
     def abort(self, request_id: int) -> None:
         """No further output names the request. Does nothing if it has already finished."""
+        self._compiler.abort(request_id)
         self._quarantine.abort(request_id)
 
     def step(self, timeout_s: float) -> list[Output]:
@@ -70,6 +75,8 @@ class Driver:
         """
         if self._fatal_error is not None:
             raise EngineError(self._fatal_error)
+        if self._compiler.keys and (failures := self._collect_guides(timeout_s)):
+            return [Output(finishes=failures)]
         if self._rebuild is not None:
             if wait([self._rebuild], timeout_s if self.busy else 0).done:
                 self._finish_rebuild(self._rebuild.exception())
@@ -85,12 +92,19 @@ class Driver:
 
     def stats(self) -> dict[str, int]:
         stats = self._scheduler.stats()
-        stats["waiting"] += len(self._quarantine)
+        stats["waiting"] += len(self._quarantine) + len(self._compiler.keys)
         return {**stats, "compiles_after_warmup": self._compiles_after_warmup, "restarts": self._num_restarts}
 
     def close(self) -> None:
         self._fatal_error = self._fatal_error or "the engine is closed"
+        self._compiler.close()
         self._group.close()
+
+    def _collect_guides(self, timeout_s: float) -> list[Finish]:
+        ready, failures = self._compiler.collect(0 if self._scheduler.busy or self._quarantine else timeout_s)
+        for state in ready:
+            self._quarantine.add(state)
+        return failures
 
     def _exchange(self, timeout_s: float) -> list[Output]:
         scheduler, group = self._scheduler, self._group

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from paceline.errors import EngineError
     from paceline.llm import LLM
     from paceline.outputs import CompletionOutput, Logprob, RequestOutput
-    from paceline.sampling_params import SamplingParams
+    from paceline.sampling_params import SamplingParams, StructuredOutputsParams
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,6 +36,7 @@ __all__ = [
     "RequestTimeoutError",
     "SamplingParams",
     "ServingJob",
+    "StructuredOutputsParams",
     "UnavailableError",
     "submit",
 ]
@@ -47,6 +48,7 @@ _MODULES = {
     "Logprob": "outputs",
     "RequestOutput": "outputs",
     "SamplingParams": "sampling_params",
+    "StructuredOutputsParams": "sampling_params",
     "AsyncClient": "client.asynchronous",
     "AuthenticationError": "client.errors",
     "Client": "client.blocking",

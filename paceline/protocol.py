@@ -40,6 +40,7 @@ class Request(Struct, frozen=True):
     sample_index: int = 0
     priority: int = 0  # lower runs first
     cache_salt: str | None = None
+    grammar: str | None = None  # `params.structured_outputs` in Lark; it is taken out of `params`, which workers get
 
 
 class TokenLogprobs(Struct, frozen=True, array_like=True):

@@ -3,12 +3,46 @@
 import math
 from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 _INT32_MAX = 2**31 - 1
 _GREEDY_BELOW = 1e-5
+
+
+class StructuredOutputsParams(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """What the output must match. Set exactly one field. `json` is a schema, and `grammar` is in Lark or GBNF."""
+
+    json: str | dict[str, Any] | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+
+    def __post_init__(self) -> None:
+        kinds = {
+            "json": (str, dict),
+            "regex": (str,),
+            "choice": (list, tuple),
+            "grammar": (str,),
+            "json_object": (bool,),
+        }
+        given = {name: value for name in kinds if (value := getattr(self, name)) is not None and value is not False}
+        if len(given) != 1:
+            raise ValueError(f"structured_outputs must set exactly one of {', '.join(kinds)}, not {len(given)}")
+        ((name, value),) = given.items()
+        if not isinstance(value, kinds[name]):
+            wanted = " or ".join(kind.__name__ for kind in kinds[name])
+            raise ValueError(f"structured_outputs.{name} must be a {wanted}, not {type(value).__name__}")
+        if name == "choice" and not (value and all(isinstance(text, str) for text in value)):
+            raise ValueError("structured_outputs.choice must hold strings, and at least one")
+
+
+if TYPE_CHECKING:  # a mapping is converted on the way in, and msgspec could not decode the union
+    _Constraint = StructuredOutputsParams | Mapping[str, Any]
+else:
+    _Constraint = StructuredOutputsParams
 
 
 class SamplingParams(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -34,11 +68,13 @@ class SamplingParams(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fi
     prompt_logprobs: int | None = None
     skip_special_tokens: bool = True
     detokenize: bool = True
+    structured_outputs: _Constraint | None = None
 
     def __post_init__(self) -> None:
         self._check_numbers()
         self._check_lengths()
         self._check_collections()
+        self.structured_outputs = constraint_of(self)
         for name in ("include_stop_str_in_output", "ignore_eos", "skip_special_tokens", "detokenize"):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} must be true or false, not {getattr(self, name)!r}")
@@ -90,6 +126,20 @@ class SamplingParams(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fi
                 _bias_key(token): _real("each value of logit_bias", bias, -100, 100)
                 for token, bias in self.logit_bias.items()
             }
+
+
+def constraint_of(params: SamplingParams) -> StructuredOutputsParams | None:
+    """A checked copy of `structured_outputs`."""
+    fields = params.structured_outputs
+    if fields is None:
+        return None
+    if isinstance(fields, StructuredOutputsParams):
+        fields = structs.asdict(fields)
+    if not isinstance(fields, Mapping):
+        raise ValueError(f"structured_outputs must be a dict or StructuredOutputsParams, not {fields!r}")
+    if unknown := [name for name in fields if name not in StructuredOutputsParams.__struct_fields__]:
+        raise ValueError(f"structured_outputs has no field {unknown[0]!r}")
+    return StructuredOutputsParams(**fields)
 
 
 def check_integer(name: str, value: Any, low: int, high: int = _INT32_MAX) -> int:

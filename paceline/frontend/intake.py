@@ -9,8 +9,9 @@ import msgspec
 from paceline.config import EngineConfig
 from paceline.frontend.generation import Generation
 from paceline.frontend.tokenizer import Conversation, Tokenizer
+from paceline.grammar.lark import checked_lark
 from paceline.protocol import MAX_STOP_IDS, EngineInfo, Request
-from paceline.sampling_params import SamplingParams, check_integer, check_text
+from paceline.sampling_params import SamplingParams, check_integer, check_text, constraint_of
 
 Prompt = str | Mapping[str, Any]
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
@@ -47,10 +48,12 @@ class Intake:
         stop_ids = sorted({*(params.stop_token_ids or ()), *(() if params.ignore_eos else self._eos_ids)})
         if len(stop_ids) > MAX_STOP_IDS:
             raise ValueError(f"stop_token_ids and the EOS ids are {len(stop_ids)}; the limit is {MAX_STOP_IDS}")
+        grammar = self._grammar(params, stop_ids)
+        params.structured_outputs = None
         # The first sample scores the prompt for all of them.
         later = msgspec.structs.replace(params, prompt_logprobs=None) if params.max_tokens != 0 else params
         requests = [
-            Request(next(self._ids), tokens, later if index else params, stop_ids, index, priority, salt)
+            Request(next(self._ids), tokens, later if index else params, stop_ids, index, priority, salt, grammar)
             for index in range(params.n)
         ]
         return Generation(text, requests, self._tokenizer)
@@ -68,6 +71,18 @@ class Intake:
         if params.stop and self._tokenizer is None:
             raise ValueError("stop strings need a tokenizer, but skip_tokenizer_init is set")
         return params
+
+    def _grammar(self, params: SamplingParams, stop_ids: list[int]) -> str | None:
+        if (constraint := constraint_of(params)) is None:
+            return None
+        if self._tokenizer is None:
+            raise ValueError("structured_outputs needs a tokenizer, but skip_tokenizer_init is set")
+        if params.min_tokens:
+            raise ValueError("min_tokens cannot go with structured_outputs, which decides where the text may end")
+        if not stop_ids:
+            cause = "ignore_eos leaves none" if params.ignore_eos else "the model has none"
+            raise ValueError(f"structured_outputs needs a token to end with, and {cause}: give stop_token_ids")
+        return checked_lark(constraint)
 
     def _read_prompt(self, prompt: Prompt) -> tuple[str | None, list[int], str | None]:
         fields = {"prompt": prompt} if isinstance(prompt, str) else prompt

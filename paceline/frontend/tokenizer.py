@@ -1,34 +1,22 @@
 """The checkpoint's tokenizer and chat template."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from paceline.config import EngineConfig
+from paceline.pretrained import load_tokenizer
 from paceline.sampling_params import check_text
 
 Conversation = Sequence[Mapping[str, Any]]
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")
 
 
 class Tokenizer:
     """Safe to call from several threads. `encode` releases the interpreter lock while it works."""
 
     def __init__(self, config: EngineConfig) -> None:
-        from transformers import AutoTokenizer
-
-        source = config.tokenizer or config.model
-        # Given only a config, transformers builds an empty tokenizer instead of failing.
-        if Path(source).is_dir() and not any(Path(source, name).exists() for name in _TOKENIZER_FILES):
-            raise FileNotFoundError(f"{source} holds no tokenizer: set `tokenizer`, or `skip_tokenizer_init`")
-        self.transformers = AutoTokenizer.from_pretrained(
-            source,
-            revision=None if config.tokenizer else config.revision,
-            cache_dir=config.download_dir,
-            trust_remote_code=config.trust_remote_code,
-        )
+        self.transformers = load_tokenizer(config)
         self.eos_token_id: int | None = self.transformers.eos_token_id
         self._fast = getattr(self.transformers, "backend_tokenizer", None)
         if self._fast is not None:

@@ -1,0 +1,78 @@
+"""Follows one request through its grammar, and says which tokens may come next."""
+
+import copy
+import time
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+
+from paceline.grammar.library import limits, on_deep_stack, refusal
+from paceline.protocol import EngineInfo
+
+_MAX_MASK_S = 0.5  # of processor time; every request of the driver waits for a mask
+_DEAD_END = "no token can continue the text: the grammar matches nothing from here, or needs one of stop_token_ids"
+
+
+class Vocabulary:
+    """The bytes of each token. A model may have more ids than its tokenizer, or fewer: only shared ones are allowed."""
+
+    def __init__(self, tokenizer: Any, info: EngineInfo) -> None:
+        """`tokenizer` is transformers' own."""
+        if getattr(tokenizer, "backend_tokenizer", None) is None:
+            raise refusal("the tokenizer has no fast form (tokenizer.json)")
+        backend = tokenizer.backend_tokenizer
+        backend.no_padding()
+        backend.no_truncation()
+        size = max(info.vocab_size, max(backend.get_vocab().values()) + 1)
+        eos = next(iter(info.eos_token_ids), None) if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+        self.tokenizer = LLTokenizer(backend.to_str(), n_vocab=size, eos_token=eos)
+        self._size = info.vocab_size
+
+    def mask_of(self, tokens: Sequence[int], inverted: bool = False) -> np.ndarray:
+        ids = np.arange(self._size)
+        return np.packbits(np.isin(ids, tokens, invert=inverted), bitorder="little")
+
+
+class GrammarGuide:
+    """The request's stop ids are allowed exactly where the text is a complete match, so no other text can finish.
+
+    Raises a ValueError if the grammar does not compile, or allows no first token.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, grammar: str, stop_ids: Sequence[int]) -> None:
+        tokenizer = vocabulary.tokenizer
+        self._endings = vocabulary.mask_of(stop_ids)
+        self._text_tokens = vocabulary.mask_of([*stop_ids, *tokenizer.eos_tokens], inverted=True)
+        self._matcher = on_deep_stack(lambda: LLMatcher(tokenizer, grammar, log_level=0, limits=limits()))
+        self._owns_matcher = False
+        if problem := self._look_ahead():
+            raise refusal(problem)
+
+    def fork(self) -> Self:
+        """A guide for one more request. It copies the matcher at its first token, so waiting takes no memory."""
+        return copy.copy(self)
+
+    def mask(self) -> bytes:
+        return self._mask
+
+    def accept(self, token: int) -> str | None:
+        if not self._owns_matcher:
+            self._matcher, self._owns_matcher = self._matcher.deep_copy(), True
+        self._matcher.consume_token(token)
+        problem = self._look_ahead()
+        return problem and str(refusal(problem))
+
+    def _look_ahead(self) -> str | None:
+        """The next mask is computed here and not in `mask`, which has no way to report a failure."""
+        matcher, start_s = self._matcher, time.thread_time()
+        allowed = np.frombuffer(matcher.compute_bitmask(), np.uint8, len(self._text_tokens)) & self._text_tokens
+        if matcher.is_error():
+            return _DEAD_END if matcher.get_error().startswith("NoExtension") else matcher.get_error()
+        if time.thread_time() - start_s > _MAX_MASK_S:
+            return f"the grammar is too complex: finding the next tokens took over {_MAX_MASK_S} s"
+        if matcher.is_accepting():
+            allowed |= self._endings
+        self._mask = allowed.tobytes()
+        return None if allowed.any() else _DEAD_END

@@ -1,0 +1,38 @@
+"""How llguidance is called, so that no grammar can take the process down or flood a reply with its error."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from llguidance import LLParserLimits
+
+T = TypeVar("T")
+_STACK_BYTES = 512 << 20  # address space: only the pages that are touched take memory
+_STACK_SIZE_LOCK = threading.Lock()  # the size of new threads' stacks is a setting of the whole process
+_MAX_PROBLEM_CHARS = 500
+
+
+def on_deep_stack(work: Callable[[], T]) -> T:
+    """The compiler recurses once for each rule in a chain, and a few thousand overflow an ordinary stack."""
+    with ThreadPoolExecutor(1, "grammar") as thread:
+        with _STACK_SIZE_LOCK:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                outcome = thread.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return outcome.result()
+
+
+def limits() -> "LLParserLimits":
+    """llguidance's own bounds on the work of compiling and of each mask. Verbose errors would quote the output."""
+    from llguidance import LLParserLimits
+
+    return LLParserLimits(verbose_errors=False)
+
+
+def refusal(problem: str) -> ValueError:
+    problem = problem.replace("<non-verbose/>", "").strip()[:_MAX_PROBLEM_CHARS]
+    return ValueError(f"structured_outputs cannot be enforced: {problem}")
