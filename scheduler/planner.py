@@ -45,7 +45,7 @@ class Planner:
 
         num_draft_tokens = 0 if chunks else self._windows.num_draft_tokens(len(slots))
         open_to_arrivals = not offline and table.has_vacancy
-        num_steps = 1 if more_to_read else self._windows.num_steps(open_to_arrivals, num_draft_tokens > 0)
+        num_steps = 1 if more_to_read else self._windows.num_steps(len(slots), open_to_arrivals, num_draft_tokens > 0)
         limits, num_steps, num_draft_tokens = self._reserve_window(slots, counts, num_steps, num_draft_tokens)
         self._windows.record_plan(num_steps, num_draft_tokens > 0)
         table.planned[slots] = limits

@@ -6,8 +6,8 @@ from paceline.protocol import MAX_SPECULATIVE_TOKENS
 MAX_STEPS = 16
 OPEN_BUDGET_S = 0.005  # an arrival waits for up to two windows
 CLOSED_BUDGET_S = 0.040  # nobody can be admitted: this only bounds the steps that run empty after an early stop
-PROBE_INTERVAL_STEPS = 32
-PROBE_STEPS = 2
+SPECULATIVE_STEPS = 4  # windows are short under speculation, to follow a reply in and out of copying
+PROBE_INTERVAL_STEPS = 12
 
 
 class Windows:
@@ -21,16 +21,18 @@ class Windows:
 
     def num_draft_tokens(self, num_rows: int) -> int:
         """Drafts while that pays, and now and then to learn whether it would."""
-        if num_rows * (1 + self._max_draft_tokens) > self._max_tokens:
+        if not self._fits_drafts(num_rows) or False not in self._step_s:  # first learn what a plain step costs
             return 0
         probing = self._steps_since_draft >= PROBE_INTERVAL_STEPS
         return self._max_draft_tokens if probing or self._drafts_pay() else 0
 
-    def num_steps(self, open_to_arrivals: bool, drafting: bool) -> int:
+    def num_steps(self, num_rows: int, open_to_arrivals: bool, drafting: bool) -> int:
         if self._fixed_steps is not None:
             return self._fixed_steps
         budget_s = OPEN_BUDGET_S if open_to_arrivals else CLOSED_BUDGET_S
-        most = PROBE_STEPS if drafting and not self._drafts_pay() else MAX_STEPS
+        if drafting and not self._drafts_pay():
+            return 1
+        most = SPECULATIVE_STEPS if self._fits_drafts(num_rows) else MAX_STEPS
         return max(1, min(most, int(budget_s / self._step_s.get(drafting, budget_s))))
 
     def record_plan(self, num_steps: int, drafting: bool) -> None:
@@ -41,8 +43,11 @@ class Windows:
         duration_s = max(duration_s, 1e-6)
         self._step_s[drafting] = 0.75 * self._step_s.get(drafting, duration_s) + 0.25 * duration_s
         if drafting:
-            self._tokens_per_row = 0.85 * self._tokens_per_row + 0.15 * tokens_per_row
+            self._tokens_per_row = 0.8 * self._tokens_per_row + 0.2 * tokens_per_row
+
+    def _fits_drafts(self, num_rows: int) -> bool:
+        return self._max_draft_tokens > 0 and num_rows * (1 + self._max_draft_tokens) <= self._max_tokens
 
     def _drafts_pay(self) -> bool:
-        cost = self._step_s[True] / self._step_s[False] if len(self._step_s) == 2 else 1.25
+        cost = self._step_s[True] / self._step_s[False] if len(self._step_s) == 2 else 1.0
         return self._tokens_per_row > min(max(cost, 1.02), 0.5 * (2 + self._max_draft_tokens))
