@@ -24,7 +24,8 @@ class Heads(NamedTuple):
         return (self.num_queries + 2 * self.num_kv) * self.size
 
 
-class Prefill(NamedTuple):
+@dataclass(frozen=True)
+class Prefill:
     """A row that computes several tokens. It is never inert, so the host knows all of this exactly."""
 
     start: int  # index of its first token in the step

@@ -47,13 +47,14 @@ def add_arguments(parser: argparse.ArgumentParser, num_requests: int) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    sampling = {"temperature": 0.0} | given(arguments, SamplingParams) | {"seed": None}
+    sampling: dict[str, Any] = {"temperature": 0.0} | given(arguments, SamplingParams) | {"seed": None}
     SamplingParams(**sampling)
     turns = _read_turns(arguments.dataset) if arguments.dataset else None
     from paceline.llm import LLM
 
     settings = given(arguments, EngineConfig)
-    with LLM(**{"skip_tokenizer_init": turns is None} | settings) as llm:
+    settings.setdefault("skip_tokenizer_init", turns is None)
+    with LLM(**settings) as llm:
         jobs = _random_jobs(llm, arguments) if turns is None else _dataset_jobs(llm, turns, arguments.num_requests)
         _time(llm, [(prompt, min(length, 8)) for prompt, length in jobs], sampling, "warm-up")
         runs = [_time(llm, jobs, sampling, f"run {index}") for index in range(arguments.repeats)]

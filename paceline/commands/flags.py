@@ -18,7 +18,7 @@ def add_flags(parser: argparse.ArgumentParser, struct: type[Struct], title: str,
             continue
         kind, text = field.type, ""
         if isinstance(kind, inspect.Metadata):
-            kind, text = kind.type, (kind.extra_json_schema or {}).get("description", "")
+            text, kind = (kind.extra_json_schema or {}).get("description", ""), kind.type
         if field.default not in (None, inspect.NODEFAULT):
             text = f"{text} (default: {field.default})".strip()
         flag = "--" + field.name.replace("_", "-")

@@ -1,6 +1,7 @@
 """Continue prompts, or answer them with --chat."""
 
 import argparse
+from typing import Any
 
 from paceline.commands.flags import add_flags, given
 from paceline.config import EngineConfig
@@ -16,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    defaults = {"max_tokens": None} if arguments.chat else {}
+    defaults: dict[str, Any] = {"max_tokens": None} if arguments.chat else {}
     params = SamplingParams(**(defaults | given(arguments, SamplingParams)))
     from paceline.llm import LLM
 

@@ -51,10 +51,8 @@ class Detokenizer:
 
     def _absorb(self, may_stop: bool, final: bool) -> str | None:
         text = self._decode(self._context + self._pending)
-        if text.startswith(self._context_text):
-            text = text[len(self._context_text) :]
-        else:  # byte-fallback decoders spoil a whole run of bytes while its last character is incomplete
-            text = self._decode(self._pending)
+        # Byte-fallback decoders spoil a whole run of bytes, the context's too, while its last character is incomplete.
+        text = text[len(self._context_text) :] if text.startswith(self._context_text) else self._decode(self._pending)
         certain = text if final else text.rstrip(_INCOMPLETE)
         num_old_chars = len(self._unsent)
         self._unsent += certain[self._num_pending_chars :]

@@ -71,7 +71,7 @@ def choose_tile(launch: Launcher, num_tokens: int, layer: Linear, input_bytes: i
 def _vector_tile(launch: Launcher, layer: Linear) -> Tile:
     height, depth = layer.weight.shape
     if layer.scales is not None:
-        return Tile(4, 2048 if depth >= 2048 else 1024, 4, 1)
+        return Tile(4, 2048, 8, 1) if depth >= 2048 else Tile(4, 1024, 4, 1)
     if depth < 2048:
         return Tile(4, 512, 4, 1)
     if height <= 16 * launch.num_compute_units:

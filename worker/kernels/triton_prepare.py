@@ -1,5 +1,7 @@
 """From slot tables to a step's batch: one program lays out the rows, then many fill the tokens and work lists."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
@@ -22,7 +24,11 @@ _DRAWS = tl.constexpr(6)
 
 def prepare(launch: Launcher, tables: Tables, scratch: Scratch, shape: Shape, block_size: int) -> None:
     batch, partition = scratch.batch, scratch.partition
-    constants = {"ROWS": tables.max_rows, "SPAN_UNIT": partition.span_unit, "TILE_TOKENS": partition.tile_tokens}
+    constants: dict[str, Any] = {
+        "ROWS": tables.max_rows,
+        "SPAN_UNIT": partition.span_unit,
+        "TILE_TOKENS": partition.tile_tokens,
+    }
     rows = (tables.row_slots, scratch.row_drafts, scratch.row_counts, scratch.row_layout)
     launch(
         _lay_out_rows,

@@ -132,7 +132,8 @@ def _vector_product(
     PDL: tl.constexpr,
 ) -> None:
     """One row, by multiplying and summing. Weights are loaded a tile ahead, the first before the inputs exist."""
-    band, columns = tl.program_id(0), tl.arange(0, DEPTH)[None, :]
+    # A thread takes 8 weights at a time also in fp8, as it does inputs, or each tile would change hands.
+    band, columns = tl.program_id(0), tl.max_contiguous(tl.arange(0, DEPTH), 8)[None, :]
     rows = _weight_rows(band, OUTPUTS, GATED, HEIGHT).to(tl.int64)[:, None]
     weight_ptr += rows * INPUTS
     upcoming = tl.load(weight_ptr + columns, mask=columns < INPUTS, other=0.0, eviction_policy="evict_first")
