@@ -47,6 +47,12 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     kv_cache_dtype: Annotated[Literal["auto", "fp8"], _doc("auto is the model's type; fp8 holds twice the tokens")] = (
         "auto"
     )
+    tool_call_parser: Annotated[
+        Literal["auto", "hermes", "llama3_json"], _doc("how the model writes tool calls; auto reads the chat template")
+    ] = "auto"
+    reasoning_parser: Annotated[
+        Literal["auto", "think", "none"], _doc("think splits off <think> text in chat; auto reads the chat template")
+    ] = "auto"
     seed: Annotated[int | None, _doc("seeds the requests that have no seed of their own")] = 0
 
     device: Annotated[Literal["auto", "cuda", "cpu"], _doc("cuda means any GPU, AMD's included")] = "auto"

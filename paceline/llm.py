@@ -10,6 +10,8 @@ from typing import Any, Self
 from tqdm import tqdm
 
 from paceline.arguments import listed_conversations, listed_prompts, one_for_each
+from paceline.chat.options import ChatOptions
+from paceline.chat.turn import Turn
 from paceline.cluster.driver import Driver
 from paceline.collector import collector_paused
 from paceline.config import EngineConfig
@@ -80,19 +82,27 @@ class LLM:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation or several. Without `sampling_params`, a reply may fill the context."""
-        template_arguments = {
-            "chat_template": chat_template,
-            "add_generation_prompt": add_generation_prompt and not continue_final_message,
-            "continue_final_message": continue_final_message,
-            "tools": tools,
-            **(chat_template_kwargs or {}),
-        }
-        prompts = [self._intake.chat_prompt(each, **template_arguments) for each in listed_conversations(messages)]
-        params = sampling_params or SamplingParams(max_tokens=None)
-        return self.generate(prompts, params, use_tqdm=use_tqdm, priority=priority)
+        options = ChatOptions(
+            chat_template,
+            add_generation_prompt,
+            continue_final_message,
+            tools,
+            chat_template_kwargs,
+            tool_choice,
+            parallel_tool_calls,
+        )
+        turns = [Turn(self._intake, each, options) for each in listed_conversations(messages)]
+        all_params = one_for_each("sampling_params", sampling_params or SamplingParams(max_tokens=None), len(turns))
+        adapted = [turn.adapt(params) for turn, params in zip(turns, all_params, strict=True)]
+        results = self.generate([turn.prompt for turn in turns], adapted, use_tqdm=use_tqdm, priority=priority)
+        for turn, result in zip(turns, results, strict=True):
+            turn.add_messages(result)
+        return results
 
     def stream(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, priority: Priority = None

@@ -1,6 +1,6 @@
 """Results, in vLLM's shape."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -23,6 +23,9 @@ class CompletionOutput(Struct):
     logprobs: list[dict[int, Logprob]] | None = None
     finish_reason: Literal["stop", "length"] | None = None
     stop_reason: int | str | None = None
+    message: dict[str, Any] | None = (
+        None  # from `chat`: the text as OpenAI's message, with its tool calls and reasoning
+    )
 
     def finished(self) -> bool:
         return self.finish_reason is not None

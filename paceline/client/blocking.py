@@ -7,11 +7,12 @@ from typing import Any, Self
 import httpx
 from tqdm import tqdm
 
+from paceline.chat.options import ChatOptions
 from paceline.client.calls import Call, Params, Priority, connection_settings, refusal, timeout_of, typed_errors
 from paceline.frontend.intake import Prompt
 from paceline.frontend.tokenizer import Conversation
 from paceline.outputs import RequestOutput
-from paceline.server.native_format import ROUTE, ChatOptions
+from paceline.server.native_format import ROUTE
 
 
 class Client:
@@ -47,11 +48,21 @@ class Client:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         timeout_s: float | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation or several. Without `sampling_params`, a reply may fill the context."""
-        options = ChatOptions(chat_template, add_generation_prompt, continue_final_message, tools, chat_template_kwargs)
+        options = ChatOptions(
+            chat_template,
+            add_generation_prompt,
+            continue_final_message,
+            tools,
+            chat_template_kwargs,
+            tool_choice,
+            parallel_tool_calls,
+        )
         return self._collect(Call.of_messages(messages, sampling_params, priority, options), use_tqdm, timeout_s)
 
     def stream(

@@ -10,6 +10,7 @@ import httpx
 import msgspec
 
 from paceline.arguments import listed_conversations, listed_prompts, one_for_each
+from paceline.chat.options import ChatOptions
 from paceline.client.errors import (
     AuthenticationError,
     ClientError,
@@ -22,7 +23,7 @@ from paceline.errors import EngineError
 from paceline.outputs import RequestOutput
 from paceline.sampling_params import SamplingParams
 from paceline.server.keys import KEY_VARIABLE, checked_key
-from paceline.server.native_format import ChatOptions, take_frames
+from paceline.server.native_format import take_frames
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Priority = int | Sequence[int] | None

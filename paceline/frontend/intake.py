@@ -8,7 +8,7 @@ import msgspec
 
 from paceline.config import EngineConfig
 from paceline.frontend.generation import Generation
-from paceline.frontend.tokenizer import Conversation, Tokenizer
+from paceline.frontend.tokenizer import Tokenizer
 from paceline.grammar.lark import checked_lark
 from paceline.protocol import MAX_STOP_IDS, EngineInfo, Request
 from paceline.sampling_params import SamplingParams, check_integer, check_text, constraint_of
@@ -21,7 +21,7 @@ class Intake:
     """Safe to call from several threads. Every error is a ValueError that names the cause."""
 
     def __init__(self, config: EngineConfig, info: EngineInfo, tokenizer: Tokenizer | None) -> None:
-        self._config = config
+        self.config = config
         self._info = info
         self._tokenizer = tokenizer
         self._ids = itertools.count()
@@ -34,10 +34,6 @@ class Intake:
         if self._tokenizer is None:
             raise ValueError("text needs a tokenizer, but skip_tokenizer_init is set: use token ids")
         return self._tokenizer
-
-    def chat_prompt(self, messages: Conversation, **template_arguments: Any) -> dict[str, Any]:
-        text = self.tokenizer.render_chat(messages, **template_arguments)
-        return {"prompt": text, "prompt_token_ids": self.tokenizer.encode(text, add_special_tokens=False)}
 
     def prepare(self, prompt: Prompt, params: SamplingParams, priority: int = 0) -> Generation:
         """`prompt` is text, or a mapping with `prompt` or `prompt_token_ids` and perhaps a `cache_salt`."""
@@ -64,7 +60,7 @@ class Intake:
         params = SamplingParams(**msgspec.structs.asdict(params))  # the caller may have changed it, or may yet
         self._check_vocabulary("stop_token_ids", params.stop_token_ids or ())
         self._check_vocabulary("logit_bias", params.logit_bias or ())
-        most = min(self._config.max_logprobs, self._info.vocab_size)
+        most = min(self.config.max_logprobs, self._info.vocab_size)
         for name in ("logprobs", "prompt_logprobs"):
             if (getattr(params, name) or 0) > most:
                 raise ValueError(f"{name} is {getattr(params, name)}, but max_logprobs allows {most}")

@@ -41,17 +41,30 @@ class Tokenizer:
             self._pieces[token_id] = self.decode([*self._anchor, token_id])[len(self._anchor_text) :]
         return self._pieces[token_id]
 
+    def token_id(self, text: str) -> int | None:
+        """The token that is exactly this text, if there is one."""
+        token = self.transformers.convert_tokens_to_ids(text)
+        return token if token is not None and self.transformers.convert_ids_to_tokens(token) == text else None
+
+    def chat_template(self, given: str | None, tools: Sequence[Any]) -> str:
+        """A tokenizer may have several templates, one of them for tools."""
+        if not (given or self.transformers.chat_template):
+            raise ValueError("the tokenizer has no chat template: give `chat_template`, or use a plain prompt")
+        return self.transformers.get_chat_template(given or None, tools or None)
+
     def render_chat(self, messages: Conversation, **template_arguments: Any) -> str:
         """The prompt for a conversation. It has its special tokens already: encode it without adding any."""
-        if not isinstance(messages, Sequence) or isinstance(messages, str) or not messages:
-            raise ValueError("messages must be a list with at least one message")
-        if not (template_arguments.get("chat_template") or self.transformers.chat_template):
-            raise ValueError("the tokenizer has no chat template: give `chat_template`, or use a plain prompt")
-        plain = [_plain_message(index, message) for index, message in enumerate(messages)]
         try:
-            return self.transformers.apply_chat_template(plain, tokenize=False, **template_arguments)
+            return self.transformers.apply_chat_template(messages, tokenize=False, **template_arguments)
         except (jinja2.TemplateError, TypeError) as error:
             raise ValueError(f"the chat template refused the messages: {error}") from None
+
+
+def plain_messages(messages: Conversation) -> list[dict[str, Any]]:
+    """Checked, and each with a string for its content."""
+    if not isinstance(messages, Sequence) or isinstance(messages, str) or not messages:
+        raise ValueError("messages must be a list with at least one message")
+    return [_plain_message(index, message) for index, message in enumerate(messages)]
 
 
 def _plain_message(index: int, message: Any) -> dict[str, Any]:

@@ -1,15 +1,19 @@
 """/v1/chat/completions."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, field
 
+from paceline.chat.options import ChatOptions
+from paceline.chat.parser import ReplyParser
+from paceline.chat.turn import Turn
 from paceline.frontend.intake import Intake, Prompt
 from paceline.openai_api.bodies import read_fields
 from paceline.openai_api.errors import ApiError
 from paceline.openai_api.exchange import Exchange, Fields, split_sampling
 from paceline.openai_api.logprobs import chat_logprobs
+from paceline.openai_api.response_formats import with_format
 from paceline.outputs import CompletionOutput, RequestOutput
 from paceline.sampling_params import SamplingParams
 
@@ -17,10 +21,6 @@ from paceline.sampling_params import SamplingParams
 _RENDERER_ARGUMENTS = frozenset(
     {"chat_template", "conversation", "messages", "tokenize", "return_dict", "return_assistant_tokens_mask"}
 )
-
-
-class ResponseFormat(Struct, frozen=True):
-    type: Literal["text"]
 
 
 class ChatFields(Fields, frozen=True, kw_only=True):
@@ -31,7 +31,6 @@ class ChatFields(Fields, frozen=True, kw_only=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
-    response_format: ResponseFormat | None = None
     tools: tuple[dict[str, Any], ...] = ()
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
@@ -48,29 +47,34 @@ class ChatCompletion(Exchange):
         fields = read_fields(others, ChatFields)
         if fields.top_logprobs and not fields.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true", param="top_logprobs")
-        if fields.tool_choice != "none" and (fields.tools or fields.tool_choice != "auto"):
-            raise ApiError("tools are not supported", param="tools")
         sampling["max_tokens"] = fields.max_completion_tokens or sampling.get("max_tokens")
-        params = SamplingParams(**sampling, logprobs=fields.top_logprobs if fields.logprobs else None)
+        params = SamplingParams(
+            **with_format(sampling, fields.response_format), logprobs=fields.top_logprobs if fields.logprobs else None
+        )
         super().__init__(fields, params, 1, intake, model)
-        self._chat_template = chat_template
-        self._begun: set[int] = set()
-
-    def _prompts(self) -> Sequence[Prompt]:
-        fields = self._fields
-        arguments = template_arguments(
-            self._chat_template,
+        self._options = ChatOptions(
+            chat_template,
             fields.add_generation_prompt,
             fields.continue_final_message,
-            fields.chat_template_kwargs,
+            fields.tools,
+            checked_variables(fields.chat_template_kwargs),
+            fields.tool_choice,
+            fields.parallel_tool_calls,
         )
-        return [self._intake.chat_prompt(fields.messages, **arguments)]
+        self._parsers: dict[int, ReplyParser] = {}
+
+    def _prompts(self) -> Sequence[Prompt]:
+        self._turn = Turn(self._intake, self._fields.messages, self._options)
+        self.params = self._turn.adapt(self.params)
+        return [self._turn.prompt]
 
     def _choice(self, index: int, result: RequestOutput, output: CompletionOutput, streamed: bool) -> dict[str, Any]:
-        message: dict[str, Any] = {"content": output.text}
-        if index not in self._begun:
-            self._begun.add(index)
-            message = {"role": "assistant", **message, "refusal": None}
+        message: dict[str, Any] = {}
+        if index not in self._parsers:
+            self._parsers[index] = self._turn.parser()
+            message = {"role": "assistant", "refusal": None}
+        parser = self._parsers[index]
+        message |= parser.feed(output.text, output.finished()) if streamed else parser.message(output.text)
         logprobs = None
         if output.logprobs is not None:
             logprobs = chat_logprobs(self._pieces, output.token_ids, output.logprobs, self._fields.top_logprobs)
@@ -78,19 +82,14 @@ class ChatCompletion(Exchange):
             "index": index,
             "delta" if streamed else "message": message,
             "logprobs": logprobs,
-            "finish_reason": output.finish_reason,
+            "finish_reason": "tool_calls"
+            if parser.num_calls and output.finish_reason == "stop"
+            else output.finish_reason,
         }
 
 
-def template_arguments(
-    chat_template: str | None, add_generation_prompt: bool, continue_final_message: bool, variables: Mapping[str, Any]
-) -> dict[str, Any]:
-    """For `Intake.chat_prompt`. A template is a program, so a request cannot slip one in among its variables."""
+def checked_variables(variables: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A template is a program, so a request cannot slip one in among its variables."""
     if reserved := sorted(_RENDERER_ARGUMENTS & variables.keys()):
         raise ApiError(f"chat_template_kwargs may not set {reserved[0]}", param="chat_template_kwargs")
-    return {
-        "chat_template": chat_template,
-        "add_generation_prompt": add_generation_prompt and not continue_final_message,
-        "continue_final_message": continue_final_message,
-        **variables,
-    }
+    return variables

@@ -10,6 +10,7 @@ from paceline.openai_api.bodies import read_fields
 from paceline.openai_api.errors import ApiError
 from paceline.openai_api.exchange import Exchange, Fields, split_sampling
 from paceline.openai_api.logprobs import CompletionLogprobs
+from paceline.openai_api.response_formats import with_format
 from paceline.outputs import CompletionOutput, RequestOutput
 from paceline.sampling_params import SamplingParams
 
@@ -34,7 +35,9 @@ class Completion(Exchange):
         prompt_logprobs = fields.logprobs if fields.echo else None
         if sampling.get("max_tokens") == 0:  # the engine runs such a request only to score its prompt
             prompt_logprobs = prompt_logprobs or 0
-        params = SamplingParams(**sampling, logprobs=fields.logprobs, prompt_logprobs=prompt_logprobs)
+        params = SamplingParams(
+            **with_format(sampling, fields.response_format), logprobs=fields.logprobs, prompt_logprobs=prompt_logprobs
+        )
         if fields.best_of not in (None, 1, params.n):
             raise ApiError("best_of is not supported: ask for n samples with logprobs, and choose", param="best_of")
         if fields.suffix:

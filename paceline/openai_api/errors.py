@@ -5,7 +5,11 @@ from typing import Any
 
 from paceline.sampling_params import SamplingParams
 
-_FIELDS = re.compile(r"\b({})\b".format("|".join(["prompt(?! \\d+:)", "messages", *SamplingParams.__struct_fields__])))
+_FIELDS = re.compile(
+    r"\b({})\b".format(
+        "|".join(["prompt(?! \\d+:)", "messages", "tools", "tool_choice", *SamplingParams.__struct_fields__])
+    )
+)
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 

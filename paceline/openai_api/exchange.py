@@ -12,6 +12,7 @@ from paceline.frontend.generation import Generation
 from paceline.frontend.intake import Intake, Prompt
 from paceline.openai_api.errors import ApiError
 from paceline.openai_api.logprobs import Pieces
+from paceline.openai_api.response_formats import ResponseFormat
 from paceline.outputs import CompletionOutput, RequestOutput
 from paceline.sampling_params import SamplingParams
 
@@ -35,6 +36,7 @@ class Fields(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     priority: int = 0
     cache_salt: str | None = None
     return_token_ids: bool = False
+    response_format: ResponseFormat | None = None
 
 
 def split_sampling(body: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -3,12 +3,13 @@
 The request is JSON. The reply is a series of MessagePack frames, each behind its length in four bytes.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
+from paceline.chat.options import ChatOptions
 from paceline.outputs import RequestOutput
 
 ROUTE = "/paceline/v1/generate"
@@ -21,14 +22,6 @@ class Item(Struct, frozen=True, forbid_unknown_fields=True):
     content: Any
     params: dict[str, Any]
     priority: Any = 0
-
-
-class ChatOptions(Struct, frozen=True, forbid_unknown_fields=True):
-    chat_template: str | None = None
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    tools: Sequence[Mapping[str, Any]] | None = None
-    chat_template_kwargs: Mapping[str, Any] | None = None
 
 
 class Call(Struct, frozen=True, forbid_unknown_fields=True):

@@ -9,6 +9,7 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from paceline.chat.turn import Turn
 from paceline.errors import EngineError
 from paceline.openai_api.errors import ApiError
 from paceline.openai_api.exchange import Exchange
@@ -64,7 +65,7 @@ class WholeReply(_Reply):
 
 
 class _StreamedReply(_Reply):
-    """Its status is sent at once, so a later failure is told in the body."""
+    """Its status is sent once the request is known to be valid, and a later failure is told in the body."""
 
     media_type: str
 
@@ -74,6 +75,7 @@ class _StreamedReply(_Reply):
             (b"cache-control", b"no-cache"),
             (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
         ]
+        await self._run.confirm_grammars()
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
             async for index, result in self._run.results():
@@ -111,14 +113,18 @@ class EventReply(_StreamedReply):
 class NativeReply(_StreamedReply):
     media_type = "application/octet-stream"
 
-    def __init__(self, dispatcher: Dispatcher, run: Run) -> None:
+    def __init__(self, dispatcher: Dispatcher, run: Run, turns: list[Turn]) -> None:
+        """`turns` has one for each prompt of a chat whose results come whole, and is otherwise empty."""
         super().__init__(dispatcher, run)
+        self._turns = turns
         self._begun: set[int] = set()
 
     def _piece(self, index: int, result: RequestOutput) -> bytes:
         if index in self._begun:
             result.prompt, result.prompt_token_ids = None, []
         self._begun.add(index)
+        if self._turns:
+            self._turns[index].add_messages(result)
         return encode_frame(Frame(index, result))
 
     def _ending(self, failure: ApiError | None) -> bytes:

@@ -6,14 +6,16 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, structs
 from starlette.requests import Request
 from starlette.responses import Response
 
+from paceline.chat.options import ChatOptions
+from paceline.chat.turn import Turn
 from paceline.frontend.generation import Generation
 from paceline.frontend.intake import Intake
 from paceline.openai_api.bodies import decode_body, read_fields
-from paceline.openai_api.chat import ChatCompletion, template_arguments
+from paceline.openai_api.chat import ChatCompletion, checked_variables
 from paceline.openai_api.completions import Completion
 from paceline.openai_api.errors import ApiError
 from paceline.openai_api.exchange import Exchange, check_model
@@ -21,7 +23,7 @@ from paceline.protocol import EngineInfo
 from paceline.sampling_params import SamplingParams
 from paceline.server.config import ServerConfig
 from paceline.server.dispatcher import Dispatcher
-from paceline.server.native_format import Call, ChatOptions, Item
+from paceline.server.native_format import Call, Item
 from paceline.server.replies import EventReply, NativeReply, WholeReply, json_response
 from paceline.server.run import Run
 
@@ -37,6 +39,7 @@ class _Tokenize(Struct, frozen=True, forbid_unknown_fields=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    tools: list[dict[str, Any]] | None = None
 
 
 class _Detokenize(Struct, frozen=True, forbid_unknown_fields=True):
@@ -67,8 +70,8 @@ class Routes:
 
     async def native(self, request: Request) -> Response:
         arrived_s = time.monotonic()
-        call, generations = await self._work_on(request, self._prepare_call)
-        return NativeReply(self._dispatcher, Run(generations, call.stream, arrived_s))
+        call, generations, turns = await self._work_on(request, self._prepare_call)
+        return NativeReply(self._dispatcher, Run(generations, call.stream, arrived_s), [] if call.stream else turns)
 
     async def tokenize(self, request: Request) -> Response:
         return await self._work_on(request, self._tokenize)
@@ -124,29 +127,28 @@ class Routes:
         if value > (limit := getattr(self._config, setting)):
             raise ApiError(f"{what} is {value}, but the limit ({setting}) is {limit}", param=param)
 
-    def _prepare_call(self, body: dict[str, Any]) -> tuple[Call, list[Generation]]:
+    def _prepare_call(self, body: dict[str, Any]) -> tuple[Call, list[Generation], list[Turn]]:
         call = read_fields(body, Call)
         all_params = [_read_params(item) for item in call.items]
         self._check_limits(all_params)
-        arguments = call.chat and self._template_arguments(call.chat)
-        generations = []
+        options = call.chat and self._checked_options(call.chat)
+        generations, turns = [], []
         for index, (item, params) in enumerate(zip(call.items, all_params, strict=True), call.first_index):
             try:
-                prompt = self._intake.chat_prompt(item.content, **arguments) if arguments else item.content
+                prompt = item.content
+                if options:
+                    turns.append(Turn(self._intake, item.content, options))
+                    prompt, params = turns[-1].prompt, turns[-1].adapt(params)
                 generations.append(self._intake.prepare(prompt, params, item.priority))
             except ValueError as error:
                 raise ValueError(f"prompt {index}: {error}" if index or len(call.items) > 1 else str(error)) from None
-        return call, generations
+        return call, generations, turns
 
-    def _template_arguments(self, options: ChatOptions) -> dict[str, Any]:
+    def _checked_options(self, options: ChatOptions) -> ChatOptions:
         if options.chat_template and not self._config.trust_request_chat_template:
             raise ApiError("a request's chat_template needs a server with --trust-request-chat-template")
-        return template_arguments(
-            options.chat_template or self._chat_template,
-            options.add_generation_prompt,
-            options.continue_final_message,
-            {"tools": options.tools, **(options.chat_template_kwargs or {})},
-        )
+        checked_variables(options.chat_template_kwargs or {})
+        return structs.replace(options, chat_template=options.chat_template or self._chat_template)
 
     def _tokenize(self, body: dict[str, Any]) -> Response:
         fields = read_fields(body, _Tokenize)
@@ -154,13 +156,14 @@ class Routes:
         if fields.prompt is not None and fields.messages is None:
             tokens = self._intake.tokenizer.encode(fields.prompt, fields.add_special_tokens)
         elif fields.messages is not None and fields.prompt is None:
-            arguments = template_arguments(
+            options = ChatOptions(
                 self._chat_template,
                 fields.add_generation_prompt,
                 fields.continue_final_message,
-                fields.chat_template_kwargs,
+                fields.tools,
+                checked_variables(fields.chat_template_kwargs),
             )
-            tokens = self._intake.chat_prompt(fields.messages, **arguments)["prompt_token_ids"]
+            tokens = Turn(self._intake, fields.messages, options).prompt["prompt_token_ids"]
         else:
             raise ApiError("give either prompt or messages", param="prompt")
         return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": self._info.max_model_len})

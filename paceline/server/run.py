@@ -19,10 +19,12 @@ class Run:
         self._news: list[int] = []
         self._noted = [False] * len(generations)
         self._changed = asyncio.Event()
+        self._begun = asyncio.Event()
         self._error: Exception | None = None
 
     def note(self, index: int) -> None:
         """The generation has something new."""
+        self._begun.set()
         if not self._noted[index] and (self._streamed or self.generations[index].finished):
             self._noted[index] = True
             self._news.append(index)
@@ -30,7 +32,16 @@ class Run:
 
     def fail(self, error: Exception) -> None:
         self._error = self._error or error
+        self._begun.set()
         self._changed.set()
+
+    async def confirm_grammars(self) -> None:
+        """Only the driver has the vocabulary, so a grammar is not known to be valid before the first news."""
+        if any(generation.requests[0].grammar for generation in self.generations):
+            await self._begun.wait()
+            for generation in self.generations:
+                if generation.failure is not None:
+                    generation.take()  # which raises
 
     async def results(self) -> AsyncIterator[tuple[int, RequestOutput]]:
         """Each prompt's index with its pieces if streamed, and otherwise with its whole result."""
