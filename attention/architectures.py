@@ -52,6 +52,7 @@ class Architecture:
     dependent_launch: bool = False
     inline_ptx: bool = False
     prefill_tiles: Tiles = field(default_factory=dict)
+    fp8_prefill_stages: int | None = None  # in place of the tile's own, over an 8-bit cache
     decode_tiles: Tiles = field(default_factory=dict)
     decode_programs_per_unit: int = 4  # contexts are cut to supply each compute unit with about this many
     fused_linear_rows: int = 1  # up to here Triton's matrix products run, and the vendor's BLAS beyond
@@ -103,12 +104,14 @@ _RDNA3 = Architecture(
     pcie_only=True,
     # Its WMMA holds each operand twice, so wide heads fit into 256 registers only when spread over many warps.
     prefill_tiles={128: Tile(64, 32, 4, 1), 256: Tile(64, 16, 8, 1), 1024: Tile(16, 16, 16, 1)},
+    fp8_prefill_stages=2,  # with one, widening the cache in software spills at head size 256
     decode_tiles={128: Tile(16, 64, 4, 1), 256: Tile(16, 32, 4, 1), 1024: Tile(16, 16, 16, 1)},
     expert_tiles={16: Tile(64, 64, 4, 2), 64: Tile(64, 32, 4, 2)},
 )
 _RDNA4 = replace(
     _RDNA3,
     name="gfx1200",
+    fp8_prefill_stages=None,
     fp8=torch.float8_e4m3fn,
     prefill_tiles={256: Tile(64, 32, 4, 1), 512: Tile(64, 16, 8, 1), 1024: Tile(16, 16, 8, 1)},
     decode_tiles={256: Tile(16, 64, 4, 1), 512: Tile(16, 32, 4, 1), 1024: Tile(16, 16, 8, 1)},

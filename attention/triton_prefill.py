@@ -18,6 +18,8 @@ def prefill(
 ) -> None:
     """`queries` is [tokens, heads, head_size], a view of the fused QKV; `out` has that shape and is contiguous."""
     tile = tile_for(launch.architecture.prefill_tiles, heads.size, queries.dtype)
+    if cache.itemsize == 1:
+        tile = tile._replace(num_stages=launch.architecture.fp8_prefill_stages or tile.num_stages)
     if shape.prefills:
         num_tiles = sum(triton.cdiv(row.count, tile.rows) for row in shape.prefills if not row.dense)
     else:

@@ -51,6 +51,7 @@ class Settings(Struct, frozen=True, kw_only=True):
             decode_programs_per_unit=self.decode_programs_per_unit,
             prefill=self.prefill,
             prefill_tiles=dict.fromkeys(architecture.prefill_tiles, self.prefill_tile),
+            fp8_prefill_stages=None,
             reason="measured by paceline tune",
         )
 
