@@ -104,7 +104,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             if name not in cls.__struct_fields__:
                 close = difflib.get_close_matches(str(name), cls.__struct_fields__, n=1)
                 raise ValueError(f"unknown setting {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
-        plain = {name: _plain(value) for name, value in settings.items()}
+        # None asks for the default, as in vLLM, except that a seed of None is a value of its own.
+        plain = {name: _plain(value) for name, value in settings.items() if value is not None or name == "seed"}
         try:
             return msgspec.convert(plain, cls)
         except msgspec.ValidationError as error:
