@@ -9,6 +9,7 @@ import torch
 
 from paceline.attention.batch import Shape
 from paceline.config import EngineConfig
+from paceline.protocol import MAX_SPECULATIVE_TOKENS
 from paceline.worker.collectives import Collectives
 from paceline.worker.stepper import Stepper
 
@@ -32,10 +33,9 @@ class Graphs:
     def __init__(self, config: EngineConfig, stepper: Stepper) -> None:
         self._stepper = stepper
         self._num_slots = config.num_slots
-        self._rows = {
-            width: bucket_sizes(min(config.num_slots, stepper.max_samples // width))
-            for width in {1, 1 + config.num_draft_tokens}
-        }
+        width = 1 + config.num_draft_tokens
+        self._rows = {width: bucket_sizes(min(config.num_slots, MAX_SPECULATIVE_TOKENS // width))}
+        self._rows[1] = bucket_sizes(config.num_slots)
         self._mixed_tokens = bucket_sizes(min(MAX_CAPTURED_TOKENS, stepper.max_tokens), smallest=32)
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
 
