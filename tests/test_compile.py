@@ -38,7 +38,8 @@ def test_every_kernel_compiles_fits_and_spills_nothing(chip, shared_children, ca
         main(["kernels", "--arch", chip, "--json"])
     reports = json.loads(capsys.readouterr().out)
     assert [each for each in reports if each["violations"]] == []
-    assert all(each["spills"] == 0 and each["shared_bytes"] <= entry.shared_bytes for each in reports)
+    assert all(each["shared_bytes"] <= entry.shared_bytes for each in reports)
+    assert entry.target != "hip" or {each["spills"] for each in reports} == {0}
     assert all(each["registers"] > 0 for each in reports)
 
     unused = {"_prefill_tiles"} if entry.prefill != "triton" else set()

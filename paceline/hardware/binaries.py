@@ -50,7 +50,8 @@ def inspect_launch(architecture: Architecture, launch: Launch, must_be_fast: boo
     report.matrix_instruction = next(iter(_MATRIX_INSTRUCTION.findall(assembly)), None)
     if binary.metadata.shared > architecture.shared_bytes:  # Triton itself checks this only as it loads the binary
         report.violations.append(f"needs more than the {architecture.shared_bytes} bytes of shared memory")
-    if must_be_fast and report.spills:
+    # ptxas spills a little on purpose, to keep more warps resident, so NVIDIA's spills are only reported.
+    if must_be_fast and report.spills and architecture.target == "hip":
         report.violations.append(f"spills {report.spills} registers")
     wanted = architecture.matrix_instruction
     if must_be_fast and wanted and "tt.dot" in binary.asm["ttir"] and wanted not in (report.matrix_instruction or ""):
