@@ -35,7 +35,7 @@ class StructuredOutputsParams(Struct, kw_only=True, omit_defaults=True, forbid_u
         if not isinstance(value, kinds[name]):
             wanted = " or ".join(kind.__name__ for kind in kinds[name])
             raise ValueError(f"structured_outputs.{name} must be a {wanted}, not {type(value).__name__}")
-        if name == "choice" and not (value and all(isinstance(text, str) for text in value)):
+        if self.choice is not None and not (self.choice and all(isinstance(text, str) for text in self.choice)):
             raise ValueError("structured_outputs.choice must hold strings, and at least one")
 
 

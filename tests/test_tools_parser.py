@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paceline.chat.formats import HERMES, LLAMA
+from paceline.chat.formats import HERMES, LLAMA, call_format, thinks
 from paceline.chat.parser import ReplyParser
 
 CALL = '{"name": "f", "arguments": {"a": "}"}}'
@@ -82,6 +82,12 @@ def test_any_arguments_come_back(all_arguments, cuts, spelling):
     text = "<think>so</think>" + "\n".join(spelling.spell("f", arguments) for arguments in all_arguments)
     reasoning, content, calls = read(text, cuts, spelling=spelling)
     assert (reasoning, content, [json.loads(arguments) for _, arguments in calls]) == ("so", "", all_arguments)
+
+
+def test_the_settings_override_the_template():
+    assert (call_format("auto", "ipython"), call_format("hermes", "ipython")) == (LLAMA, HERMES)
+    assert thinks("auto", "</think>") and thinks("think", "")
+    assert not thinks("auto", "") and not thinks("none", "<think>")
 
 
 def test_text_and_arguments_go_out_as_they_come():
