@@ -127,6 +127,14 @@ def test_what_cannot_work_is_refused(llm, constraint, params, cause):
     assert llm.stats()["waiting"] == llm.stats()["running"] == 0
 
 
+def test_the_widest_object_allowed_works(llm):
+    properties = {f"p{n}": {"const": n} for n in range(1000)}
+    schema = {"type": "object", "properties": properties, "additionalProperties": False}
+    bias = {llm.get_tokenizer().encode(text)[0]: 100 for text in ('{"', "9")}
+    (output,) = samples(llm, {"json": schema}, n=1, logit_bias=bias)
+    assert json.loads(output.text) == {"p999": 999}
+
+
 def test_a_long_chain_of_rules_does_not_overflow_the_stack(llm):
     grammar = "start: r0\n" + "".join(f"r{n}:r{n + 1}\n" for n in range(18_000)) + 'r18000: "end"'
     assert samples(llm, {"grammar": grammar}, n=1)[0].text == "end"

@@ -12,6 +12,7 @@ T = TypeVar("T")
 _STACK_BYTES = 512 << 20  # address space: only the pages that are touched take memory
 _STACK_SIZE_LOCK = threading.Lock()  # the size of new threads' stacks is a setting of the whole process
 _MAX_PROBLEM_CHARS = 500
+_MAX_ITEMS_IN_ROW = 8192  # an optional property takes four, and the default of 2,000 would stop at 500 of them
 
 
 def on_deep_stack(work: Callable[[], T]) -> T:
@@ -30,7 +31,7 @@ def limits() -> "LLParserLimits":
     """llguidance's own bounds on the work of compiling and of each mask. Verbose errors would quote the output."""
     from llguidance import LLParserLimits
 
-    return LLParserLimits(verbose_errors=False)
+    return LLParserLimits(max_items_in_row=_MAX_ITEMS_IN_ROW, verbose_errors=False)
 
 
 def refusal(problem: str) -> ValueError:
