@@ -4,6 +4,8 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_MANY_OBJECTS = 200_000
+
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
@@ -15,5 +17,6 @@ def collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
+        if gc.get_count()[0] > _MANY_OBJECTS:
+            gc.collect()  # now, rather than in the middle of the first request
         gc.enable()
-        gc.collect()  # now, rather than in the middle of the first request
