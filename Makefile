@@ -1,7 +1,8 @@
 PYTHON ?= python3
 # Where torch comes from: its ROCm build on a machine with AMD's GPU driver, and pip's default elsewhere.
 TORCH_INDEX_URL ?= $(if $(wildcard /dev/kfd),https://download.pytorch.org/whl/rocm7.2)
-PYTEST_ARGS ?=
+# Most of the tests' time goes into starting processes, so two files run at once. On a GPU, tests need it to themselves.
+PYTEST_ARGS ?= $(if $(wildcard /dev/kfd /dev/nvidia0),,--numprocesses 2 --dist loadfile)
 
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
@@ -18,7 +19,7 @@ demo: setup
 		--distributed-executor-backend ray --tensor-parallel-size "$$($(BIN)/python -c '$(NUM_WORKERS)')"
 
 test: setup
-	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest $(PYTEST_ARGS)
+	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PYTEST_ARGS)
 
 lint: setup
 	$(BIN)/ruff check
