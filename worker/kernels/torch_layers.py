@@ -11,6 +11,7 @@ from paceline.attention.batch import Batch, Heads
 from paceline.worker import fp8
 from paceline.worker.kernels.operands import Linear, Norm
 
+_FEW_ROWS = 128  # up to here the CPU's BLAS is faster with the weights on the left, where it does not repack them
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "relu": functional.relu,
@@ -48,6 +49,10 @@ def linear(
 
 def multiply(inputs: Tensor, layer: Linear, out: Tensor | None, accumulate: bool) -> Tensor:
     """The product alone, through the vendor's BLAS."""
+    if inputs.is_cpu and 1 < len(inputs) <= _FEW_ROWS:
+        product = (layer.weight @ inputs.T).T
+        product = product if layer.bias is None else product + layer.bias
+        return product.contiguous() if out is None else out.add_(product) if accumulate else out.copy_(product)
     if out is not None and accumulate:
         out.addmm_(inputs, layer.weight.T)
         return out if layer.bias is None else out.add_(layer.bias)
