@@ -87,11 +87,15 @@ def test_warm_up_launches_every_variant(tmp_path, chip):
     config, launch, cpu = EngineConfig(model=str(tmp_path)), Recorder(ARCHITECTURES[chip], 4), torch.device("cpu")
     tensors = RandomTensors(torch.float32, cpu)
     stepper = Stepper(config, read_model(config), tensors, torch.float32, 256, launch, Collectives(cpu))
-    stepper.model.warm_up(stepper.hidden)
+    stepper.allocate_cache(1)
+    stepper.run_every_size()
+    alone = Recorder(ARCHITECTURES[chip], 4)
     warm, experts = launch.num_variants, stepper.model._weights.layers[0].mlp
     for size in [*range(1, stepper.max_tokens, 97), 2, stepper.max_tokens]:
-        mix(launch, stepper.hidden[:size], torch.zeros(size, 128), experts)
-    assert launch.num_variants == warm == 5 + 2 * len(launch.architecture.expert_tiles)
+        for each in (launch, alone):
+            mix(each, stepper.hidden[:size], torch.zeros(size, 128), experts)
+    assert launch.num_variants == warm
+    assert alone.num_variants == 5 + 2 * len(launch.architecture.expert_tiles)
 
 
 @pytest.mark.gpu

@@ -8,7 +8,7 @@ from torch import Tensor
 from paceline.protocol import PromptScoring, TokenLogprobs
 from paceline.worker.stepper import Stepper
 
-_CHUNK_ROWS = 256  # bounds the memory of the float32 logits
+CHUNK_ROWS = 256  # bounds the memory of the float32 logits
 
 
 class Scores(NamedTuple):
@@ -25,7 +25,7 @@ class Scores(NamedTuple):
 def score_samples(stepper: Stepper, samples: Tensor, num_top: int) -> list[Scores]:
     """Scores the tokens that the last step drew."""
     logits, sampled = stepper.logits[:, : stepper.tables.vocab_size], stepper.scratch.sampled
-    return [_score(logits[chunk], sampled[chunk], num_top) for chunk in samples.split(_CHUNK_ROWS)]
+    return [_score(logits[chunk], sampled[chunk], num_top) for chunk in samples.split(CHUNK_ROWS)]
 
 
 def score_prompt(stepper: Stepper, scoring: PromptScoring, slot: int, first_token: int) -> list[Scores]:
@@ -33,7 +33,7 @@ def score_prompt(stepper: Stepper, scoring: PromptScoring, slot: int, first_toke
     hidden = stepper.hidden[first_token : first_token + scoring.count]
     tokens = stepper.tables.tokens[slot, scoring.position : scoring.position + scoring.count]
     scores = []
-    for inputs, targets in zip(hidden.split(_CHUNK_ROWS), tokens.split(_CHUNK_ROWS), strict=True):
+    for inputs, targets in zip(hidden.split(CHUNK_ROWS), tokens.split(CHUNK_ROWS), strict=True):
         logits = stepper.logits.new_empty((len(inputs), stepper.logits.shape[1]))
         stepper.model.logits(inputs.clone(), logits)  # a slice could be misaligned, and so compile a new variant
         scores.append(_score(logits[:, : stepper.tables.vocab_size], targets, scoring.num_top))

@@ -15,7 +15,7 @@ from paceline.protocol import EngineInfo, PromptScoring
 from paceline.worker.checkpoint import read_model, weight_files
 from paceline.worker.collectives import Collectives
 from paceline.worker.graphs import MAX_CAPTURED_TOKENS, Graphs
-from paceline.worker.logprobs import score_prompt
+from paceline.worker.logprobs import CHUNK_ROWS, score_prompt
 from paceline.worker.models.rope import context_limit
 from paceline.worker.models.spec import ModelSpec
 from paceline.worker.stepper import Stepper
@@ -123,12 +123,11 @@ def _run_every_shape(config: EngineConfig, stepper: Stepper, graphs: Graphs, max
     """Launches every kernel variant, product and collective once. With no plan applied, all rows are inert."""
     for piece in graphs.pieces().values():
         piece()
-    # Eager steps and scoring come in any size, but a kernel's variant changes only at a power of two.
-    for size in (min(2**power, stepper.max_tokens) for power in range((stepper.max_tokens - 1).bit_length() + 1)):
-        stepper.forward(Shape(size, 1, True, decode_contexts=(1,), prefills=(Prefill(0, 1, 0),)))
-        score_prompt(stepper, PromptScoring(0, 0, min(size, max_model_len, 256), 0), slot=0, first_token=0)
+    stepper.run_every_size()
+    for power in range(CHUNK_ROWS.bit_length()):
+        count = min(2**power, max_model_len, stepper.max_tokens)
+        score_prompt(stepper, PromptScoring(0, 0, count, 0), slot=0, first_token=0)
     stepper.attention.warm_up()
-    stepper.model.warm_up(stepper.hidden)
 
 
 def _gpu_cache_bytes(config: EngineConfig, stepper: Stepper, max_model_len: int, held_at_first: int) -> int:
@@ -140,7 +139,7 @@ def _gpu_cache_bytes(config: EngineConfig, stepper: Stepper, max_model_len: int,
     stepper.forward(Shape(stepper.max_tokens, 1, True, decode_contexts=(max_model_len,), prefills=(prefill,)))
     forward_bytes = torch.cuda.max_memory_allocated() - resting
     stepper.finish(config.num_slots, 1)
-    score_prompt(stepper, PromptScoring(0, 0, min(count, 512), num_top), slot=0, first_token=0)
+    score_prompt(stepper, PromptScoring(0, 0, min(count, 2 * CHUNK_ROWS), num_top), slot=0, first_token=0)
     working_bytes = torch.cuda.max_memory_allocated() - resting
     # Graphs keep a pool of their own: a shorter forward pass, or the sampler's float32 scores.
     pool_bytes = max(forward_bytes * min(1, MAX_CAPTURED_TOKENS / stepper.max_tokens), 4 * stepper.logits.numel())

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from paceline.attention.architectures import Architecture
-from paceline.attention.batch import Heads, Shape
+from paceline.attention.batch import Heads, Prefill, Shape
 from paceline.attention.dispatch import Attention
 from paceline.attention.launcher import Launcher
 from paceline.config import EngineConfig
@@ -81,6 +81,12 @@ class Stepper:
             self._kernels.draft(self.tables, self.scratch, shape.num_tokens // shape.tokens_per_row, speculation)
         self._kernels.prepare(self.tables, self.scratch, shape, self._config.block_size)
         self.model.forward(self.scratch.batch, shape, self._caches, self.hidden[: shape.num_tokens])
+
+    def run_every_size(self) -> None:
+        """Inert steps that launch every variant which an eager step can: variants change only at a power of two."""
+        for power in range((self.max_tokens - 1).bit_length() + 1):
+            size = min(2**power, self.max_tokens)
+            self.forward(Shape(size, 1, True, decode_contexts=(1,), prefills=(Prefill(0, 1, 0),)))
 
     def finish(self, num_rows: int, tokens_per_row: int) -> None:
         """Draws the next tokens and advances the tables."""

@@ -97,7 +97,7 @@ def _warm_up(recorder: Launcher, case: Case, dtype: torch.dtype) -> None:
         stepper.allocate_cache(size * spec.num_layers // stepper.block_bytes)
         for piece in Graphs(config, stepper).pieces().values():
             piece()
-    stepper.model.warm_up(stepper.hidden)
+    stepper.run_every_size()
 
 
 class _EmptyTensors:

@@ -4,7 +4,7 @@ An RMSNorm also folds into a product of one row, since its scale can be applied 
 take the inputs through registers on their way to the matrix instructions, which costs more than a kernel of its own.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -17,6 +17,12 @@ from paceline.worker.kernels.operands import Linear, Norm, scale_group
 from paceline.worker.kernels.triton_pointwise import activation
 
 _CACHED_TILES = tl.constexpr(8)  # of inputs: programs that run together share this many, and so find them in L2
+
+
+class Tiling(NamedTuple):
+    tokens: int  # that one program takes
+    tile: Tile  # of the weights
+    tall: bool = True  # the weights are the left operand, of which matrix instructions want many rows
 
 
 def vector_product(
@@ -36,16 +42,15 @@ def vector_product(
 
 def matrix_product(
     launch: Launcher,
-    tile: Tile,
-    tile_tokens: int,
+    tiling: Tiling,
     inputs: Tensor,
     input_scales: Tensor | None,
     layer: Linear,
     out: Tensor,
     accumulate: bool,
-    tall: bool,
 ) -> None:
-    """`tile` is of the weights. `input_scales`, one a token, come with inputs in fp8."""
+    """`input_scales`, one a token, come with inputs in fp8."""
+    tile_tokens, tile, tall = tiling
     constants = _constants(tile, layer, accumulate)
     depth = min(tile.columns, constants["GROUP"] or tile.columns)
     launch(
@@ -168,7 +173,7 @@ def _matrix_product(
     inputs: int,
     TOKENS: tl.constexpr,
     EVEN: tl.constexpr,
-    TALL: tl.constexpr,  # the weights are the left operand, whose rows matrix instructions want many of
+    TALL: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     ACCUMULATE: tl.constexpr,
@@ -194,7 +199,7 @@ def _matrix_product(
     for start in range(0, inputs, DEPTH):
         present = tl.full([1, DEPTH], 1, tl.int1) if EVEN else start + columns < inputs
         x = tl.load(input_cells + start, mask=present & (tokens < num_tokens)[:, None], other=0.0)
-        weights = tl.load(weight_cells + start, mask=present, other=0.0).to(x.dtype)
+        weights = tl.load(weight_cells + start, present, 0.0, eviction_policy="evict_first" if TALL else "").to(x.dtype)
         left, right = (weights, x) if TALL else (x, weights)
         if GROUP > 0:
             scales = tl.load(scales_ptr + rows * (inputs // GROUP) + start // GROUP)

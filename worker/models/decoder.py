@@ -51,14 +51,6 @@ class Decoder:
                 inner = kernels.linear(hidden, layer.mlp.up, norm=layer.mlp_norm if norm_first else None)
                 self._add(hidden, inner, layer.mlp.down, layer.mlp.down_norm, layer.mlp_norm)
 
-    def warm_up(self, hidden: Tensor) -> None:
-        """Launches the experts' kernels, whose tiles follow a step's size, at all sizes up to that of `hidden`."""
-        for layer in self._weights.layers:
-            if isinstance(layer.mlp, Experts):
-                for power in range(len(hidden).bit_length() + 1):
-                    self._add_experts(hidden[: 2**power], layer.mlp, layer.mlp_norm)
-                return
-
     def logits(self, hidden: Tensor, out: Tensor) -> None:
         """Fills `out`, [rows, padded vocabulary], alike on every rank."""
         weights, norm = self._weights, self._weights.final_norm
