@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 GIB = 2**30
 _CPU_CACHE_BYTES = GIB
-_CONTEXT_BYTES = 3 * GIB // 4  # the runtime's and the libraries' own, which torch does not see
+_CONTEXT_BYTES = GIB // 2  # the runtime's and the libraries' own, which torch does not see
 _GRAPH_BYTES = GIB // 2  # what the driver keeps for the graphs themselves, and the allocator's rounding
 
 
