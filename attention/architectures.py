@@ -44,7 +44,6 @@ class Architecture:
     matrix_instruction: str | None
     dtype: torch.dtype  # what "auto" means; bfloat16 yields to a float16 checkpoint
     fp8: torch.dtype | None = None  # the format that the hardware multiplies
-    reads_fp8: bool = True  # kernels can at least widen it
     prefill: Backend = "triton"
     decode: Backend = "triton"
     reason: str
@@ -54,6 +53,7 @@ class Architecture:
     prefill_tiles: Tiles = field(default_factory=dict)
     fp8_prefill_stages: int | None = None  # in place of the tile's own, over an 8-bit cache
     decode_tiles: Tiles = field(default_factory=dict)
+    few_rows_decode_tiles: Tiles = field(default_factory=dict)  # in their place, when all programs run at once
     decode_programs_per_unit: int = 4  # contexts are cut to supply each compute unit with about this many
     fused_linear_rows: int = 1  # up to here Triton's matrix products run, and the vendor's BLAS beyond
     # Of an expert's 16-bit weights, by how many tokens are multiplied with it at once.
@@ -135,7 +135,6 @@ _AMPERE = Architecture(
     dtype=torch.bfloat16,
     reason="tensor cores run the paged kernels",
     inline_ptx=True,
-    reads_fp8=False,
     prefill_tiles={256: Tile(64, 64, 4, 2), 512: Tile(64, 32, 8, 2), 1024: Tile(16, 16, 4, 1)},
     decode_tiles={256: Tile(16, 32, 2, 3), 512: Tile(16, 32, 4, 2), 1024: Tile(16, 16, 4, 1)},
     expert_tiles={16: Tile(32, 256, 2, 4), 64: Tile(128, 64, 4, 3), 128: Tile(128, 64, 8, 3)},
@@ -144,15 +143,15 @@ _HOPPER = replace(
     _AMPERE,
     name="sm90",
     shared_bytes=227 * KIB,
-    reads_fp8=True,
     fp8=torch.float8_e4m3fn,
     reason="tensor cores run the paged kernels, and cuDNN is faster on long prompts",
     dense_prefill=True,
     dependent_launch=True,
     prefill_tiles={256: Tile(64, 64, 4, 2), 512: Tile(64, 32, 4, 2), 1024: Tile(16, 16, 4, 1)},
-    decode_tiles={128: Tile(16, 128, 4, 3), 256: Tile(16, 64, 4, 3), 512: Tile(16, 32, 4, 3), 1024: Tile(16, 16, 4, 1)},
+    decode_tiles={128: Tile(16, 128, 4, 3), 256: Tile(16, 64, 2, 3), 512: Tile(16, 32, 4, 3), 1024: Tile(16, 16, 4, 1)},
+    few_rows_decode_tiles={256: Tile(16, 128, 4, 2), 512: Tile(16, 64, 4, 2), 1024: Tile(16, 16, 4, 1)},
     decode_programs_per_unit=2,
-    fused_linear_rows=64,
+    fused_linear_rows=256,
     expert_tiles={16: Tile(32, 256, 2, 4), 64: Tile(128, 64, 4, 4), 128: Tile(256, 64, 8, 4)},
 )
 CPU = Architecture(

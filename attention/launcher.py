@@ -6,6 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from paceline.attention.architectures import Architecture, Tile
 
 
@@ -22,6 +25,10 @@ class Launcher:
     def num_variants(self) -> int:
         """Distinct binaries launched so far. If it grows after warm-up, something was compiled on the step path."""
         return len(self._variants)
+
+    def readable(self, values: Tensor) -> Tensor:
+        """Weights or a cache, as a kernel takes them: fp8 as its bytes, if the chip does not have the format."""
+        return values.view(torch.int8) if values.itemsize == 1 and self.architecture.fp8 is None else values
 
     def __call__(
         self, kernel: Any, grid: tuple[int, ...], *arguments: Any, tile: Tile | None = None, **keywords: Any

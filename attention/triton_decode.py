@@ -8,8 +8,10 @@ from torch import Tensor
 from paceline.attention.architectures import tile_for
 from paceline.attention.batch import Batch, Heads, Partition, Shape
 from paceline.attention.launcher import Launcher
-from paceline.attention.triton_softmax import NO_SCORE, attend_range, head_constants
-from paceline.attention.triton_sync import await_inputs
+from paceline.attention.triton_softmax import NO_SCORE, attend_range, head_constants, locate
+from paceline.attention.triton_sync import await_inputs, prefetch
+
+_PREFETCHED_TOKENS = tl.constexpr(64)
 
 
 def decode(
@@ -24,7 +26,10 @@ def decode(
     out: Tensor,
 ) -> None:
     """`queries` is [tokens, heads, head_size], a view of the fused QKV; `out` has that shape and is contiguous."""
-    tile = tile_for(launch.architecture.decode_tiles, heads.size, queries.dtype)
+    architecture = launch.architecture
+    few_rows = shape.num_decode_tokens <= partition.num_spans
+    tiles = (few_rows and architecture.few_rows_decode_tiles) or architecture.decode_tiles
+    tile = tile_for(tiles, heads.size, queries.dtype)
     constants = head_constants(heads, cache.shape[3], window)
     num_spans = partition.max_spans(shape.num_decode_tokens)
     partials = queries.new_empty((num_spans, heads.num_queries, heads.size), dtype=torch.float32)
@@ -32,7 +37,7 @@ def decode(
     launch(
         _decode_spans,
         (num_spans * heads.num_kv,),
-        *(queries, cache[0], cache[1], batch.block_table, batch.spans, out, partials, log_masses),
+        *(queries, *launch.readable(cache), batch.block_table, batch.spans, out, partials, log_masses),
         batch.block_table.stride(0),
         ROWS=max(tile.rows, triton.next_power_of_2(heads.num_queries // heads.num_kv)),
         TILE=tile.columns,
@@ -78,11 +83,18 @@ def _decode_spans(
     entry = spans_ptr + span * 8
     token, slot, begin, end = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
     whole, position = tl.load(entry + 4), tl.load(entry + 5)
+    if WINDOW > 0:
+        begin = tl.maximum(begin, tl.maximum(position + 1 - WINDOW, 0) // TILE * TILE)
+    keys_ptr, values_ptr = keys_ptr + kv_head * BLOCK * SIZE, values_ptr + kv_head * BLOCK * SIZE
+    table_ptr += slot * table_stride
+    if PDL and end > 0:
+        positions = tl.minimum(begin + tl.arange(0, _PREFETCHED_TOKENS), end - 1)
+        vectors = locate(table_ptr, positions, True, KV_HEADS, SIZE, BLOCK)
+        prefetch(keys_ptr + vectors, WIDTH, PDL)
+        prefetch(values_ptr + vectors, WIDTH, PDL)
     await_inputs(PDL)
     if end == 0:
         return
-    if WINDOW > 0:
-        begin = tl.maximum(begin, tl.maximum(position + 1 - WINDOW, 0) // TILE * TILE)
 
     rows, dims = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
     heads = kv_head * (HEADS // KV_HEADS) + rows
@@ -91,8 +103,7 @@ def _decode_spans(
     queries = tl.load(qkv_ptr + token * ((HEADS + 2 * KV_HEADS) * SIZE) + cells, mask=filled, other=0.0)
     total, peak = tl.zeros([ROWS, WIDTH], tl.float32), tl.full([ROWS], NO_SCORE, tl.float32)
     total, peak, mass = attend_range(
-        queries, position, total, peak, tl.zeros([ROWS], tl.float32),
-        keys_ptr + kv_head * BLOCK * SIZE, values_ptr + kv_head * BLOCK * SIZE, table_ptr + slot * table_stride,
+        queries, position, total, peak, tl.zeros([ROWS], tl.float32), keys_ptr, values_ptr, table_ptr,
         begin, end, True, TILE, KV_HEADS, SIZE, WIDTH, BLOCK, SCALE, SOFTCAP, WINDOW,
     )  # fmt: skip
     mass = tl.maximum(mass, 1e-30)  # a span can lie wholly outside the window

@@ -28,7 +28,7 @@ def prefill(
         launch(
             _prefill_tiles,
             (heads.num_queries, num_tiles),
-            *(queries, cache[0], cache[1], batch.block_table, batch.tiles, batch.num_tiles, out),
+            *(queries, *launch.readable(cache), batch.block_table, batch.tiles, batch.num_tiles, out),
             batch.block_table.stride(0),
             ROWS=tile.rows,
             TILE=tile.columns,

@@ -15,3 +15,12 @@ def await_inputs(PDL: tl.constexpr) -> None:
     if PDL:
         cuda.gdc_wait()
         cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(starts: tl.tensor, LENGTH: tl.constexpr, PDL: tl.constexpr) -> None:
+    """Starts to bring LENGTH elements from each of `starts` into L2, which can overlap the wait for the inputs."""
+    if PDL:
+        LINE: tl.constexpr = 1024 // starts.dtype.element_ty.primitive_bitwidth
+        lines = starts[:, None] + tl.arange(0, (LENGTH + LINE - 1) // LINE)[None, :] * LINE
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, is_pure=False, pack=1)

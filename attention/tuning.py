@@ -44,6 +44,7 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     def applied_to(self, architecture: Architecture) -> Architecture:
         """The result is good only for the heads that were measured."""
+        from_table = self.decode_tile in architecture.decode_tiles.values()
         return replace(
             architecture,
             decode=self.decode,
@@ -52,6 +53,7 @@ class Settings(Struct, frozen=True, kw_only=True):
             prefill=self.prefill,
             prefill_tiles=dict.fromkeys(architecture.prefill_tiles, self.prefill_tile),
             fp8_prefill_stages=None,
+            few_rows_decode_tiles=architecture.few_rows_decode_tiles if from_table else {},
             reason="measured by paceline tune",
         )
 

@@ -25,6 +25,7 @@ class _Flight(NamedTuple):
     plan: Plan
     slots: np.ndarray  # the plan's, in the type that NumPy indexes fastest with
     tenancies: np.ndarray  # of the plan's slots when it was made: a row whose slot has changed hands is ignored
+    request_ids: list[int]
     prefills: bool
 
 
@@ -101,7 +102,8 @@ class Scheduler:
         self._counters["plans"] += 1
         self._counters["steps"] += plan.num_steps
         slots = plan.slots.astype(np.intp)
-        self._flights.append(_Flight(plan, slots, self._slots.tenancies[slots], bool(plan.counts[-1] > 1)))
+        tenancies, request_ids = self._slots.tenancies[slots], self._slots.request_ids[slots].tolist()
+        self._flights.append(_Flight(plan, slots, tenancies, request_ids, bool(plan.counts[-1] > 1)))
         return plan
 
     def commit(self, result: StepResult) -> Output:
@@ -109,18 +111,21 @@ class Scheduler:
         plan, width = flight.plan, 1 + flight.plan.num_draft_tokens
         owned = table.tenancies[flight.slots] == flight.tenancies
         cells = ((result.tokens != NO_TOKEN) & (owned.repeat(width) if width > 1 else owned)).nonzero()[0]
-        tokens = result.tokens[cells]
+        if width == 1 and len(cells) == len(flight.slots):  # the usual step needs no selection
+            slots, tokens, request_ids = flight.slots, result.tokens, flight.request_ids.copy()
+        else:
+            slots, tokens = flight.slots[cells // width], result.tokens[cells]
+            request_ids = table.request_ids[slots].tolist()
         if width == 1:
-            slots = flight.slots[cells]
             num_rows = len(slots)
             table.append(slots, tokens)
         else:
-            slots, columns = flight.slots[cells // width], cells % width
+            columns = cells % width
             num_rows = int(np.count_nonzero(columns == 0))
             for column in range(width):
                 table.append(slots[columns == column], tokens[columns == column])
 
-        output = Output(table.request_ids[slots].tolist(), tokens.tolist(), num_cached_tokens=self._cache_hits)
+        output = Output(request_ids, tokens.tolist(), num_cached_tokens=self._cache_hits)
         self._cache_hits = {}
         if scores := result.logprobs:
             output.logprobs = {index: scores[cell] for index, cell in enumerate(cells.tolist()) if cell in scores}
@@ -182,8 +187,8 @@ class Scheduler:
 
     def _record_step(self, flight: _Flight, result: StepResult, num_tokens: int, num_rows: int) -> None:
         self._counters["generated_tokens"] += num_tokens
-        self._counters["draft_tokens"] += result.num_drafted
-        self._counters["accepted_draft_tokens"] += num_tokens - num_rows
+        if result.num_drafted:
+            self._counters.update(draft_tokens=result.num_drafted, accepted_draft_tokens=num_tokens - num_rows)
         if num_rows and (result.step > 0 or not flight.prefills):
             self._windows.record_step(result.duration_s, flight.plan.num_draft_tokens > 0, num_tokens / num_rows)
 

@@ -6,7 +6,8 @@ from paceline.protocol import MAX_SPECULATIVE_TOKENS
 MAX_STEPS = 16
 OPEN_BUDGET_S = 0.005  # an arrival waits for up to two windows
 CLOSED_BUDGET_S = 0.040  # nobody can be admitted: this only bounds the steps that run empty after an early stop
-SPECULATIVE_STEPS = 4  # windows are short under speculation, to follow a reply in and out of copying
+# Windows are short under speculation, to follow a reply in and out of copying, and to end soon after it does.
+SPECULATIVE_STEPS = {False: 4, True: 2}  # by whether the window drafts
 PROBE_INTERVAL_STEPS = 12
 
 
@@ -32,7 +33,7 @@ class Windows:
         budget_s = OPEN_BUDGET_S if open_to_arrivals else CLOSED_BUDGET_S
         if drafting and not self._drafts_pay():
             return 1
-        most = SPECULATIVE_STEPS if self._fits_drafts(num_rows) else MAX_STEPS
+        most = SPECULATIVE_STEPS[drafting] if self._fits_drafts(num_rows) else MAX_STEPS
         return max(1, min(most, int(budget_s / self._step_s.get(drafting, budget_s))))
 
     def record_plan(self, num_steps: int, drafting: bool) -> None:

@@ -11,6 +11,7 @@ from paceline.attention.batch import Partition, Prefill, Shape
 from paceline.attention.launcher import Launcher
 from paceline.protocol import Admission, Plan
 from paceline.sampling_params import SamplingParams
+from paceline.worker import fp8
 from paceline.worker.kernels.operands import Scratch
 from paceline.worker.tables import Tables
 
@@ -18,6 +19,8 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # The interpreter has no real bfloat16.
 DTYPES = [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 BLOCK_SIZE = 16
+# Values of `Architecture.fp8`. Every device can run the kernels of a chip without the format.
+FP8_HARDWARE = [None, fp8.STANDARD] if DEVICE.type == "cpu" or detect(DEVICE).fp8 == fp8.STANDARD else [None]
 
 
 def launcher(architecture=None):

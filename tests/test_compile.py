@@ -43,7 +43,6 @@ def test_every_kernel_compiles_fits_and_spills_nothing(chip, shared_children, ca
     assert all(each["registers"] > 0 for each in reports)
 
     unused = {"_prefill_tiles"} if entry.prefill != "triton" else set()
-    unused |= {"_matrix_product"} if entry.fused_linear_rows < 2 and not entry.reads_fp8 else set()
     assert {each["kernel"] for each in reports} == {name.lstrip("_") for name in launched_kernels() - unused}
     for kernel in {"decode_spans", "prefill_tiles"} - {name.lstrip("_") for name in unused}:
         own = [each for each in reports if each["kernel"] == kernel]

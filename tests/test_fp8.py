@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -42,7 +43,8 @@ def test_linear(dtype, num_tokens, groups, fp8_inputs, gated):
     layer = Linear(weight, bias, "silu" if gated else None, gated, scales, fp8_inputs)
     norm = Norm(inputs[0].clone(), 1e-5) if gated else None
     outs = [None if gated else inputs[:, :48].clone() for _ in range(2)]
-    actual = Kernels(launcher()).linear(inputs, layer, norm, outs[0], not gated)
+    launch = launcher(replace(launcher().architecture, fp8=fp8.STANDARD if fp8_inputs else None))
+    actual = Kernels(launch).linear(inputs, layer, norm, outs[0], not gated)
     # The torch form rounds a norm's output before it quantises, which now and then lands on the next fp8 value.
     tolerance = 3e-2 if fp8_inputs else 1e-5 if dtype == torch.float32 else 1e-2
     assert relative_error(actual, TORCH.linear(inputs, layer, norm, outs[1], not gated)) < tolerance
@@ -69,6 +71,24 @@ def test_the_cache_saturates():
         qkv = torch.tensor([[0.0, 0, 1e4, 0.5, -1e4, 3.0]], device=DEVICE).repeat_interleave(8, 1)
         kernels.rotate_and_store(qkv, heads, None, None, None, state.batch, cache)
         assert cache.float().unique().tolist() == [-448, 0, 0.5, 3, 448]
+
+
+def test_a_chip_without_the_format_converts_every_value_exactly():
+    kernels = Kernels(launcher(replace(launcher().architecture, fp8=None)))
+    every = torch.tensor([*range(127), *range(128, 255)], dtype=torch.uint8, device=DEVICE).view(fp8.STANDARD)
+    layer = Linear(every[:, None], scales=torch.ones(len(every), 1, device=DEVICE))
+    assert kernels.linear(layer.scales[:1], layer)[0].tolist() == every.float().tolist()
+
+    ordered = every.float().sort().values
+    ties = (ordered[1:] + ordered[:-1]) / 2
+    values = torch.cat([ordered, ties, ties * (1 + 2**-22), ties * (1 - 2**-22)]).repeat(2)[:1024].view(4, 256)
+    state = State([row(0, count=4)])
+    TORCH.prepare(state.tables, state.scratch, state.shape, BLOCK_SIZE)
+    caches = torch.zeros(2, 2, state.num_blocks + 1, 1, BLOCK_SIZE, 256, device=DEVICE).to(fp8.STANDARD)
+    for form, cache in zip((kernels, TORCH), caches, strict=True):
+        form.rotate_and_store(values.repeat(1, 3), Heads(1, 1, 256, 1.0), None, None, None, state.batch, cache)
+    assert caches[0].float().abs().max() == 448
+    assert torch.equal(*caches.float())
 
 
 def test_standard_bytes_keep_their_values_in_fnuz():

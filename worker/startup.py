@@ -48,7 +48,7 @@ def start(config: EngineConfig, collectives: Collectives) -> tuple[Stepper, Grap
     if on_gpu:
         stepper.allocate_cache(1)
         with launch.compiling():
-            _run_every_shape(config, stepper, graphs, wanted_len)
+            _run_every_variant(stepper, wanted_len)
         cache_bytes = _gpu_cache_bytes(config, stepper, wanted_len, held_at_first)
     most_blocks = config.num_slots * -(-wanted_len // config.block_size)
     num_blocks = config.num_gpu_blocks_override or min(cache_bytes // stepper.block_bytes, most_blocks)
@@ -60,7 +60,9 @@ def start(config: EngineConfig, collectives: Collectives) -> tuple[Stepper, Grap
         size = num_blocks * stepper.block_bytes / GIB
         raise ValueError(f"a KV cache of {num_blocks} blocks ({size:.1f} GiB) does not fit on the device") from None
     if on_gpu:
-        _run_every_shape(config, stepper, graphs, wanted_len)  # again: on AMD a large cache selects other binaries
+        _run_every_variant(stepper, wanted_len)  # again: on AMD a large cache selects other binaries
+        for piece in graphs.pieces().values():  # the BLAS and the collectives prepare each size on first use
+            piece()
         if not config.enforce_eager:
             graphs.capture(collectives)
 
@@ -119,10 +121,8 @@ def _fit_context(config: EngineConfig, wanted_len: int, num_blocks: int, warn: b
     return capacity
 
 
-def _run_every_shape(config: EngineConfig, stepper: Stepper, graphs: Graphs, max_model_len: int) -> None:
-    """Launches every kernel variant, product and collective once. With no plan applied, all rows are inert."""
-    for piece in graphs.pieces().values():
-        piece()
+def _run_every_variant(stepper: Stepper, max_model_len: int) -> None:
+    """Launches every kernel variant once. With no plan applied, all rows are inert."""
     stepper.run_every_size()
     for power in range(CHUNK_ROWS.bit_length()):
         count = min(2**power, max_model_len, stepper.max_tokens)

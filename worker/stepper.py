@@ -83,10 +83,15 @@ class Stepper:
         self.model.forward(self.scratch.batch, shape, self._caches, self.hidden[: shape.num_tokens])
 
     def run_every_size(self) -> None:
-        """Inert steps that launch every variant which an eager step can: variants change only at a power of two."""
+        """Inert steps that launch every variant which a step can: variants change only at a power of two."""
         for power in range((self.max_tokens - 1).bit_length() + 1):
             size = min(2**power, self.max_tokens)
-            self.forward(Shape(size, 1, True, decode_contexts=(1,), prefills=(Prefill(0, 1, 0),)))
+            rows = min(size, self._config.num_slots)
+            self.forward(Shape(size, rows, True, decode_contexts=(1,) * rows, prefills=(Prefill(0, 1, 0),)))
+            if size < 2 * self._config.num_slots:
+                self.finish(rows, 1)
+        if (width := 1 + self._config.num_draft_tokens) > 1:
+            self.forward(Shape(width, width, tokens_per_row=width, decode_contexts=(1,) * width))
 
     def finish(self, num_rows: int, tokens_per_row: int) -> None:
         """Draws the next tokens and advances the tables."""
@@ -98,8 +103,6 @@ class Stepper:
 
 
 def _precision(config: EngineConfig, spec: ModelSpec, dtype: torch.dtype, architecture: Architecture) -> Precision:
-    if not architecture.reads_fp8 and (config.quantization or spec.quantized or config.kv_cache_dtype == "fp8"):
-        raise ValueError(f"fp8 is not supported on {architecture.name}, where Triton cannot convert it")
     # What an fp8 checkpoint left in 16 bits, it left so on purpose. Random weights have no stored form.
     quantize = config.load_format == "dummy" if spec.quantized else config.quantization == "fp8"
     return Precision(dtype, architecture.fp8 or fp8.STANDARD, quantize, fp8_inputs=architecture.fp8 is not None)

@@ -41,7 +41,7 @@ class KernelChecks:
         self._forms = (Kernels(launch), Kernels(None))
 
     def by_name(self) -> dict[str, Callable[[], Pairs]]:
-        checks: dict[str, Callable[[], Pairs]] = {
+        return {
             "normalize": self._normalize,
             "linear": self._linear,
             "rotate_and_store": self._rotate_and_store,
@@ -52,11 +52,9 @@ class KernelChecks:
             "advance": self._advance,
             "decode attention": partial(self._attend, _DECODES),
             "prefill attention": partial(self._attend, _PREFILLS),
+            "linear in fp8": self._linear_in_fp8,
+            "attention over fp8": partial(self._attend, [Row(90), Row(20, 37)], fp8_cache=True),
         }
-        if self._launch.architecture.reads_fp8:
-            checks["linear in fp8"] = self._linear_in_fp8
-            checks["attention over fp8"] = partial(self._attend, [Row(90), Row(20, 37)], fp8_cache=True)
-        return checks
 
     def capture_and_replay(self) -> Pairs:
         """Triton's kernels and the vendor's BLAS in one graph, replayed on new inputs."""

@@ -81,7 +81,7 @@ def record_launches(architecture: Architecture, dtype: torch.dtype | None) -> li
     """The distinct launches in `dtype`, or else in the types that dtype="auto" can choose."""
     recorder = _Recorder(architecture)
     if dtype is None:
-        for case in _PREFERRED_DTYPE + (_FP8 if architecture.reads_fp8 else []):
+        for case in _PREFERRED_DTYPE + _FP8:
             _warm_up(recorder, case, architecture.dtype)
     for each in [dtype] if dtype else [architecture.dtype, torch.float16]:
         for case in _EVERY_DTYPE:

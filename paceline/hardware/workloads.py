@@ -101,9 +101,11 @@ class AttentionProblem:
     def bind(self, launch: Launcher, backend: Backend) -> Callable[[], Tensor]:
         workload, qkv = self._workload, self._qkv
         attention = Attention(launch, backend, self._heads, len(qkv), False, qkv.dtype, qkv.device)
-        attention.qkv.copy_(qkv)
         tables, scratch = workload.place(attention.partition, qkv.device)
         Kernels(launch if backend == "triton" else None).prepare(tables, scratch, workload.shape, workload.block_size)
+        attention.qkv.copy_(
+            qkv
+        )  # after `prepare`: attention reads its work lists while the kernel before it still runs
         return lambda: attention(self._cache, scratch.batch, workload.shape, self._window)
 
 

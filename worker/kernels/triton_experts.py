@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from paceline.attention.launcher import Launcher
+from paceline.attention.triton_fp8 import widen
 from paceline.attention.triton_sync import await_inputs
 from paceline.worker.kernels.operands import Experts, scale_group
 from paceline.worker.kernels.torch_experts import LARGEST_SCORE
@@ -87,7 +88,7 @@ def _multiply(
     launch(
         _grouped_product,
         (most_tiles * triton.cdiv(height, tile.rows),),
-        *(inputs, weights, scales, *groups, out, num_tokens),
+        *(inputs, launch.readable(weights), scales, *groups, out, num_tokens),
         EXPERTS=num_experts,
         PAIRS_PER_INPUT=per_token if gate else 1,
         OUTPUTS=out.shape[1],
@@ -218,7 +219,7 @@ def _grouped_product(
     for start in range(0, INPUTS, DEPTH):
         inside = tl.full([DEPTH], 1, tl.int1) if INPUTS % DEPTH == 0 else start + depths < INPUTS
         x = tl.load(input_cells + start, mask=present[:, None] & inside[None, :], other=0.0)
-        weights = tl.load(weight_cells + start, mask=inside[:, None], other=0.0).to(x.dtype)
+        weights = widen(tl.load(weight_cells + start, mask=inside[:, None], other=0.0), x.dtype)
         if GROUP > 0:
             scales = tl.load(scales_ptr + (expert * HALVES * OUTPUTS + lines) * (INPUTS // GROUP) + start // GROUP)
             sums += tl.dot(x, weights, input_precision="ieee") * scales[None, :]

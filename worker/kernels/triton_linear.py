@@ -4,13 +4,36 @@ The choice depends only on the architecture and the sizes, so every rank makes i
 """
 
 from torch import Tensor
+from triton import cdiv, next_power_of_2
 
 from paceline.attention.architectures import Tile
 from paceline.attention.launcher import Launcher
 from paceline.worker.kernels import torch_layers
-from paceline.worker.kernels.operands import Linear, Norm
+from paceline.worker.kernels.operands import Linear, Norm, scale_group
 from paceline.worker.kernels.triton_pointwise import activate, normalize, quantize
 from paceline.worker.kernels.triton_products import Tiling, matrix_product, vector_product
+
+# From small to large. Each has a compute unit to itself, and fills its shared memory with tiles on their way.
+_TILINGS = (
+    Tiling(16, Tile(16, 512, 4, 6)),
+    Tiling(32, Tile(16, 256, 4, 8)),
+    Tiling(16, Tile(64, 128, 4, 8)),
+    Tiling(64, Tile(32, 128, 4, 8), tall=False),
+    Tiling(32, Tile(64, 128, 4, 5)),
+    Tiling(16, Tile(128, 64, 4, 5)),
+    Tiling(64, Tile(64, 64, 4, 8), tall=False),
+    Tiling(64, Tile(128, 64, 4, 8), tall=False),
+    Tiling(128, Tile(128, 64, 8, 6)),
+    Tiling(256, Tile(128, 64, 8, 4)),
+)
+# By tokens, for products with more tiles than there are compute units.
+_CROWDED_TILINGS = {
+    16: Tiling(16, Tile(64, 128, 4, 5)),
+    32: Tiling(32, Tile(64, 128, 4, 4)),
+    64: Tiling(64, Tile(128, 128, 4, 4), tall=False),
+    128: Tiling(128, Tile(128, 64, 8, 3)),
+    256: _TILINGS[-1],
+}
 
 
 def linear(
@@ -47,7 +70,7 @@ def choose_tile(launch: Launcher, num_tokens: int, layer: Linear, input_bytes: i
     if num_tokens == 1:
         return Tiling(1, _vector_tile(launch, layer))
     if architecture.fused_linear_rows > 1:
-        choice = _shaped_tile(launch, 1 << (num_tokens - 1).bit_length(), len(layer.weight), quantized)
+        choice = _shaped_tile(launch, next_power_of_2(num_tokens), layer)
     else:
         tiles = architecture.expert_tiles
         tile_tokens = min((tokens for tokens in tiles if tokens >= num_tokens), default=max(tiles))
@@ -59,24 +82,30 @@ def choose_tile(launch: Launcher, num_tokens: int, layer: Linear, input_bytes: i
 
 def _vector_tile(launch: Launcher, layer: Linear) -> Tile:
     height, depth = layer.weight.shape
+    if depth <= 1024:
+        return Tile(4, 1024, 2, 1)
     if layer.scales is not None:
-        return Tile(4, 2048, 8, 1) if depth >= 2048 else Tile(4, 1024, 4, 1)
-    if depth < 2048:
-        return Tile(4, 512, 4, 1)
-    if height <= 16 * launch.num_compute_units:
-        return Tile(2, 2048, 4, 1)
-    return Tile(2, 2048, 8, 1) if height > depth else Tile(4, 2048, 8 if depth <= 4096 else 4, 1)
+        return Tile(8, 2048, 8, 1)
+    if depth <= 2048 or height <= depth:
+        return Tile(4, 2048, 4, 1)
+    return Tile(2, 2048, 8, 1)
 
 
-def _shaped_tile(launch: Launcher, num_tokens: int, height: int, quantized: bool) -> Tiling | None:
-    """Tiles shrink until every compute unit has one. `num_tokens` is a power of two."""
-    rows_per_unit = height / launch.num_compute_units
-    if num_tokens > 64:
-        large = rows_per_unit * num_tokens > 8192
-        return Tiling(128, Tile(128, 64, 8, 5), tall=False) if large else Tiling(64, Tile(64, 128, 4, 4), tall=False)
-    tokens = max(16, num_tokens)
-    if rows_per_unit > 32 or (tokens == 64 and quantized):
-        return Tiling(tokens, Tile(64, 128, 4, 5))
-    if tokens == 64:
-        return None
-    return Tiling(tokens, Tile(32, 256, 4, 5) if rows_per_unit > 16 else Tile(16, 512, 4, 3))
+def _shaped_tile(launch: Launcher, num_tokens: int, layer: Linear) -> Tiling | None:
+    """The smallest tile of which no compute unit gets two. `num_tokens` is a power of two."""
+    (height, depth), quantized = layer.weight.shape, layer.scales is not None
+    # Scales by blocks need a second set of sums, for which the largest tile leaves no registers.
+    most_tokens = min(max(16, num_tokens), 128 if scale_group(layer.weight, layer.scales) else 256)
+    choice, crowded = _CROWDED_TILINGS[most_tokens], True
+    for each in _TILINGS:
+        usable = each.tokens <= most_tokens and (each.tile.rows > 16 or not quantized)
+        if usable and cdiv(num_tokens, each.tokens) * cdiv(height, each.tile.rows) <= launch.num_compute_units:
+            choice, crowded = each, False
+            break
+    if num_tokens > 64 and not quantized:
+        # The vendor's BLAS is better at sheer arithmetic, which a folded activation makes up for only at first.
+        long = crowded or (depth >= 2048 and choice.tokens * choice.tile.rows >= 64 * 64)
+        if long if layer.activation is None else crowded and num_tokens > 128:
+            return None
+    columns = min(choice.tile.columns, max(64, next_power_of_2(depth + 1) // 8))  # at least four rounds, to overlap
+    return choice._replace(tile=choice.tile._replace(columns=columns))

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from paceline.attention.architectures import Tile
 from paceline.attention.launcher import Launcher
-from paceline.attention.triton_sync import await_inputs
+from paceline.attention.triton_fp8 import widen
+from paceline.attention.triton_sync import await_inputs, prefetch
 from paceline.worker.kernels.operands import Linear, Norm, scale_group
 from paceline.worker.kernels.triton_pointwise import activation
 
@@ -31,7 +32,7 @@ def vector_product(
     launch(
         _vector_product,
         (triton.cdiv(len(layer.weight), tile.rows),),
-        *(inputs, layer.weight, layer.scales, layer.bias, out, norm and norm.weight),
+        *(inputs, launch.readable(layer.weight), layer.scales, layer.bias, out, norm and norm.weight),
         OUTPUTS=layer.num_outputs,
         INPUTS=inputs.shape[1],
         EPS=norm.eps if norm else 0.0,
@@ -56,7 +57,7 @@ def matrix_product(
     launch(
         _matrix_product,
         (triton.cdiv(len(layer.weight), tile.rows) * triton.cdiv(len(inputs), tile_tokens),),
-        *(inputs, layer.weight, layer.scales, layer.bias, out, input_scales),
+        *(inputs, launch.readable(layer.weight), layer.scales, layer.bias, out, input_scales),
         *(len(inputs), layer.num_outputs, inputs.shape[1]),
         TOKENS=tile_tokens,
         DEPTH=depth,
@@ -85,36 +86,27 @@ def _weight_rows(band: tl.tensor, outputs: tl.tensor, GATED: tl.constexpr, HEIGH
 
 
 @triton.jit
-def _finish(
-    product: tl.tensor,  # [TOKENS, HEIGHT]
-    scales_ptr: tl.tensor,
-    bias_ptr: tl.tensor,
-    out_ptr: tl.tensor,  # at the first token
-    band: tl.tensor,
-    num_tokens: tl.tensor,
-    outputs: tl.tensor,
-    TOKENS: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    GATED: tl.constexpr,
-    ACCUMULATE: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    GROUP: tl.constexpr,
-) -> None:
-    if scales_ptr is not None and GROUP == 0:
-        product *= tl.load(scales_ptr + _weight_rows(band, outputs, GATED, HEIGHT))[None, :]
+def _output_cells(
+    band: tl.tensor, num_tokens: tl.tensor, outputs: tl.tensor, TOKENS: tl.constexpr, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Offsets from the tile's first token, and which of them exist."""
+    tokens, columns = tl.arange(0, TOKENS)[:, None], band * WIDTH + tl.arange(0, WIDTH)[None, :]
+    return tokens * outputs + columns, (tokens < num_tokens) & (columns < outputs)
+
+
+@triton.jit
+def _activated(
+    product: tl.tensor, bias_ptr: tl.tensor, rows: tl.tensor, ACTIVATION: tl.constexpr, GATED: tl.constexpr
+) -> tl.tensor:
+    """`product` is [tokens, rows]."""
     if bias_ptr is not None:
-        product += tl.load(bias_ptr + _weight_rows(band, outputs, GATED, HEIGHT)).to(tl.float32)[None, :]
-    WIDTH: tl.constexpr = HEIGHT // 2 if GATED else HEIGHT
+        product += tl.load(bias_ptr + rows).to(tl.float32)[None, :]
     if GATED:
-        gate, up = tl.split(tl.reshape(product, [TOKENS, WIDTH, 2]))
+        gate, up = tl.split(tl.reshape(product, [product.shape[0], product.shape[1] // 2, 2]))
         result = activation(gate, ACTIVATION) * up
     else:
         result = activation(product, ACTIVATION)
-    tokens, columns = tl.arange(0, TOKENS)[:, None], band * WIDTH + tl.arange(0, WIDTH)[None, :]
-    cells, present = out_ptr + (tokens * outputs + columns), (tokens < num_tokens) & (columns < outputs)
-    if ACCUMULATE:
-        result += tl.load(cells, mask=present, other=0.0).to(tl.float32)
-    tl.store(cells, result, mask=present)
+    return result
 
 
 @triton.jit
@@ -137,27 +129,33 @@ def _vector_product(
     PDL: tl.constexpr,
 ) -> None:
     """One row, by multiplying and summing. Weights are loaded a tile ahead, the first before the inputs exist."""
-    # A thread takes 8 weights at a time also in fp8, as it does inputs, or each tile would change hands.
+    # A thread takes runs of 8 weights, also in fp8, as it does inputs, or each tile would change hands.
     band, columns = tl.program_id(0), tl.max_contiguous(tl.arange(0, DEPTH), 8)[None, :]
-    rows = _weight_rows(band, OUTPUTS, GATED, HEIGHT).to(tl.int64)[:, None]
-    weight_ptr += rows * INPUTS
+    rows = _weight_rows(band, OUTPUTS, GATED, HEIGHT).to(tl.int64)
+    weight_ptr += rows[:, None] * INPUTS
     upcoming = tl.load(weight_ptr + columns, mask=columns < INPUTS, other=0.0, eviction_policy="evict_first")
+    row_scales = tl.load(scales_ptr + rows) if scales_ptr is not None and GROUP == 0 else 1.0
     await_inputs(PDL)
-    sums, squares = tl.zeros([HEIGHT, DEPTH], tl.float32), tl.zeros([1, DEPTH], tl.float32)
-    for start in range(0, INPUTS, DEPTH):
-        weights, here, ahead = upcoming.to(tl.float32), start + columns, start + DEPTH + columns
-        upcoming = tl.load(weight_ptr + ahead, mask=ahead < INPUTS, other=0.0, eviction_policy="evict_first")
+    cells, stored = _output_cells(band, 1, OUTPUTS, 1, HEIGHT // 2 if GATED else HEIGHT)
+    residual = tl.load(out_ptr + cells, stored) if ACCUMULATE else 0.0
+    sums, squares = tl.zeros([HEIGHT, DEPTH // 8], tl.float32), tl.zeros([1, DEPTH], tl.float32)
+    for start in tl.static_range(0, INPUTS, DEPTH):  # a loop would unpack the upcoming tile, and so wait for it
+        weights, here, ahead = widen(upcoming, tl.float32), start + columns, start + DEPTH + columns
+        if start + DEPTH < INPUTS:
+            upcoming = tl.load(weight_ptr + ahead, mask=ahead < INPUTS, other=0.0, eviction_policy="evict_first")
         x = tl.load(inputs_ptr + here, mask=here < INPUTS, other=0.0).to(tl.float32)
         if norm_ptr is not None:
             squares += x * x
             x *= tl.load(norm_ptr + here, mask=here < INPUTS, other=0.0).to(tl.float32)
+        terms = tl.sum(tl.reshape(weights * x, [HEIGHT, DEPTH // 8, 8]), 2)
         if GROUP > 0:
-            weights *= tl.load(scales_ptr + rows * (INPUTS // GROUP) + here // GROUP, mask=here < INPUTS, other=0.0)
-        sums += weights * x
-    product = tl.sum(sums, 1)[None, :]
+            runs = start + tl.arange(0, DEPTH // 8)[None, :] * 8
+            terms *= tl.load(scales_ptr + rows[:, None] * (INPUTS // GROUP) + runs // GROUP, runs < INPUTS, 0.0)
+        sums += terms
+    product = (tl.sum(sums, 1) * row_scales)[None, :]
     if norm_ptr is not None:
         product *= tl.rsqrt(tl.sum(squares) / INPUTS + EPS)
-    _finish(product, scales_ptr, bias_ptr, out_ptr, band, 1, OUTPUTS, 1, ACTIVATION, GATED, ACCUMULATE, HEIGHT, GROUP)
+    tl.store(out_ptr + cells, _activated(product, bias_ptr, rows, ACTIVATION, GATED) + residual, stored)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -194,13 +192,18 @@ def _matrix_product(
     rows = _weight_rows(band, outputs, GATED, HEIGHT).to(tl.int64)
     weight_cells = weight_ptr + rows[:, None] * inputs + columns
     input_cells = inputs_ptr + first_token.to(tl.int64) * inputs + (tokens[:, None] * inputs + columns)
+    out_ptr += first_token.to(tl.int64) * outputs
+    prefetch(weight_ptr + rows * inputs, DEPTH, PDL)
     await_inputs(PDL)
+    EARLY: tl.constexpr = TOKENS * HEIGHT <= 2048  # a small tile has the registers to hold its residual meanwhile
+    cells, stored = _output_cells(band, num_tokens, outputs, TOKENS, HEIGHT // 2 if GATED else HEIGHT)
+    residual = tl.load(out_ptr + cells, stored) if ACCUMULATE and EARLY else 0.0
     sums = tl.zeros([HEIGHT, TOKENS] if TALL else [TOKENS, HEIGHT], tl.float32)
     for start in range(0, inputs, DEPTH):
         present = tl.full([1, DEPTH], 1, tl.int1) if EVEN else start + columns < inputs
         x = tl.load(input_cells + start, mask=present & (tokens < num_tokens)[:, None], other=0.0)
-        weights = tl.load(weight_cells + start, present, 0.0, eviction_policy="evict_first" if TALL else "").to(x.dtype)
-        left, right = (weights, x) if TALL else (x, weights)
+        weights = tl.load(weight_cells + start, present, 0.0, eviction_policy="evict_first" if TALL else "")
+        left, right = (widen(weights, x.dtype), x) if TALL else (x, widen(weights, x.dtype))
         if GROUP > 0:
             scales = tl.load(scales_ptr + rows * (inputs // GROUP) + start // GROUP)
             sums += tl.dot(left, tl.trans(right), input_precision="ieee") * tl.expand_dims(scales, 1 if TALL else 0)
@@ -209,7 +212,8 @@ def _matrix_product(
     product = tl.trans(sums) if TALL else sums
     if input_scales_ptr is not None:
         product *= tl.load(input_scales_ptr + first_token + tokens, mask=tokens < num_tokens)[:, None]
-    _finish(
-        product, scales_ptr, bias_ptr, out_ptr + first_token.to(tl.int64) * outputs, band, num_tokens, outputs,
-        TOKENS, ACTIVATION, GATED, ACCUMULATE, HEIGHT, GROUP,
-    )  # fmt: skip
+    if scales_ptr is not None and GROUP == 0:
+        product *= tl.load(scales_ptr + rows)[None, :]
+    if ACCUMULATE and not EARLY:
+        residual = tl.load(out_ptr + cells, stored)
+    tl.store(out_ptr + cells, _activated(product, bias_ptr, rows, ACTIVATION, GATED) + residual, stored)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from paceline.attention.batch import Batch, Heads
 from paceline.attention.launcher import Launcher
+from paceline.attention.triton_fp8 import narrow
 from paceline.attention.triton_sync import await_inputs
 from paceline.worker import fp8
 from paceline.worker.kernels.operands import Norm
@@ -27,7 +28,7 @@ def rotate_and_store(
         _rotate_and_store,
         (len(qkv) * triton.cdiv(heads.num_queries + 2 * heads.num_kv, _GROUP),),
         *(qkv, query_norm and query_norm.weight, key_norm and key_norm.weight, rotations),
-        *(batch.positions, batch.locations, cache[0], cache[1]),
+        *(batch.positions, batch.locations, *launch.readable(cache)),
         EPS=query_norm.eps if query_norm else 0.0,
         LARGEST=fp8.LARGEST.get(cache.dtype, 0.0),
         HEADS=heads.num_queries,
@@ -92,7 +93,7 @@ def _rotate_and_store(
     tl.store(cells + HALF, high, mask=turns & present)
 
     if LARGEST > 0:
-        low, high = tl.clamp(low, -LARGEST, LARGEST), tl.clamp(high, -LARGEST, LARGEST)
+        low, high = narrow(low, keys_ptr.dtype.element_ty, LARGEST), narrow(high, keys_ptr.dtype.element_ty, LARGEST)
     kv_heads = heads - tl.where(turns, HEADS, HEADS + KV_HEADS)
     offsets = ((location // BLOCK * KV_HEADS + kv_heads) * BLOCK + location % BLOCK) * (2 * HALF) + dims
     is_key, is_value = loaded & turns & ~is_query, loaded & ~turns
