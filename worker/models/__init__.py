@@ -40,12 +40,14 @@ FAMILIES = {
 
 def describe(settings: dict[str, Any], generation_settings: dict[str, Any]) -> ModelSpec:
     """Takes the contents of config.json and generation_config.json. Never runs a checkpoint's own code."""
+    from transformers import AutoConfig
+
     family = _family_of(settings)
     quantization = settings.get("quantization_config")
     fp8_block = read_block_shape(quantization)
     settings = family.translate({**settings, "model_type": family.model_type})
     try:
-        config = _transformers_config(settings)
+        config = AutoConfig.for_model(**settings)
     except Exception as error:  # transformers' validators raise classes of their own
         raise ValueError(f"the checkpoint's config.json is invalid: {error}") from None
     eos_ids = [
@@ -61,21 +63,6 @@ def describe(settings: dict[str, Any], generation_settings: dict[str, Any]) -> M
         quantized=bool(quantization),
         fp8_block=fp8_block,
     )
-
-
-def _transformers_config(settings: dict[str, Any]) -> Any:
-    """To write a config class's docstring, older releases import torch's compiler, which takes longer than torch."""
-    from transformers import AutoConfig, utils
-
-    documenting, utils.auto_docstring = utils.auto_docstring, _undocumented
-    try:
-        return AutoConfig.for_model(**settings)
-    finally:
-        utils.auto_docstring = documenting
-
-
-def _undocumented(subject: Any = None, **_: Any) -> Any:
-    return _undocumented if subject is None else subject
 
 
 def _family_of(settings: dict[str, Any]) -> Family:
