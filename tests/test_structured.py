@@ -140,6 +140,22 @@ def test_a_long_chain_of_rules_does_not_overflow_the_stack(llm):
     assert samples(llm, {"grammar": grammar}, n=1)[0].text == "end"
 
 
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        {"json": {"patternProperties": {f"^a{n}x": {"type": "string"} for n in range(3000)}}},
+        {"grammar": "root ::= r0\n" + "".join(f'r{n} ::= "a" r{n + 1}\n' for n in range(10_000)) + 'r10000 ::= "e"'},
+    ],
+    ids=["schema", "gbnf"],
+)
+def test_a_grammar_that_would_take_a_minute_to_read_is_refused_at_the_limit(llm, monkeypatch, constraint):
+    monkeypatch.setattr("paceline.grammar.checker._MAX_READ_S", 0.3)
+    with pytest.raises(ValueError, match=r"reading it took over 0\.3 s"):
+        samples(llm, constraint)
+    (kind,) = constraint
+    assert samples(llm, {"choice": [kind]}, n=1)[0].text == kind
+
+
 def test_a_mask_that_takes_too_long_fails_its_request(llm, monkeypatch):
     samples(llm, DIGITS)
     monkeypatch.setattr("paceline.grammar.guide._MAX_MASK_S", -1)

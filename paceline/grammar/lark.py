@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any
 
-from paceline.grammar.library import limits, on_deep_stack, refusal
+from paceline.grammar.checker import checked
+from paceline.grammar.library import refusal
 from paceline.sampling_params import StructuredOutputsParams, check_text
 
 MAX_GRAMMAR_CHARS = 256 << 10
@@ -19,7 +19,9 @@ _NO_FORCING = '\n%llguidance {"no_forcing": true}'
 
 def lark_of(constraint: StructuredOutputsParams) -> str:
     if constraint.grammar is not None:
-        return _from_any_notation(_within_limit(constraint.grammar))
+        if constraint.grammar.lstrip().startswith("{"):
+            raise refusal("a grammar must be in Lark or GBNF; a JSON schema belongs in `json`")
+        return checked("convert", _within_limit(constraint.grammar))
     if constraint.regex is not None:
         from llguidance import regex_to_lark
 
@@ -47,29 +49,7 @@ def json_rule(schema: Mapping[str, Any]) -> str:
 
 def checked_lark(constraint: StructuredOutputsParams) -> str:
     """Raises a ValueError for all that can be found wrong without the vocabulary."""
-    grammar = _within_limit(lark_of(constraint)) + _NO_FORCING
-    if problem := _problem(grammar):
-        raise refusal(problem)
-    return grammar
-
-
-@lru_cache(maxsize=64)
-def _problem(grammar: str) -> str:
-    from llguidance import LLMatcher
-
-    return on_deep_stack(lambda: LLMatcher.validate_grammar(grammar, limits=limits()))
-
-
-@lru_cache(maxsize=64)
-def _from_any_notation(grammar: str) -> str:
-    from llguidance import grammar_from
-
-    if grammar.lstrip().startswith("{"):
-        raise refusal("a grammar must be in Lark or GBNF; a JSON schema belongs in `json`")
-    try:
-        return grammar_from("grammar", grammar)
-    except ValueError as error:
-        raise refusal(str(error)) from None
+    return checked("validate", _within_limit(lark_of(constraint)) + _NO_FORCING)
 
 
 def _schema(schema: str | Mapping[str, Any]) -> Mapping[str, Any]:

@@ -29,6 +29,7 @@ from paceline.server.run import Run
 
 T = TypeVar("T")
 _LARGE_BODY_BYTES = 256 << 10
+_NUM_THREADS = 64  # whatever the number of cores, since a thread may spend seconds waiting for a grammar to be read
 
 
 class _Tokenize(Struct, frozen=True, forbid_unknown_fields=True):
@@ -59,6 +60,7 @@ class Routes:
         self._created = int(time.time())
         # Large bodies take turns, which bounds the tokenizer's memory and keeps the other threads free.
         self._large_lane = ThreadPoolExecutor(1)
+        self._small_lane = ThreadPoolExecutor(_NUM_THREADS)
 
     async def completions(self, request: Request) -> Response:
         name = self._config.model_names[0]
@@ -110,7 +112,7 @@ class Routes:
             data += chunk
             if len(data) > limit:
                 raise too_large
-        lane = self._large_lane if len(data) > _LARGE_BODY_BYTES else None
+        lane = self._large_lane if len(data) > _LARGE_BODY_BYTES else self._small_lane
         return await asyncio.get_running_loop().run_in_executor(lane, lambda: work(decode_body(bytes(data))))
 
     def _check_limits(self, all_params: Sequence[SamplingParams]) -> None:
