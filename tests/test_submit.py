@@ -15,13 +15,13 @@ from paceline.client.jobs import entrypoint, submit
 from paceline.commands import serve
 from paceline.commands.flags import given
 from paceline.server.config import ServerConfig
-from tests.ray_cluster import RAY, free_ports, ray_cluster, wait_until
+from tests.ray_cluster import QUICK_HEALTH_CHECKS, RAY, free_ports, is_running, ray_cluster, wait_until
 from tests.serving import ENDLESS, SMOL, events, read_metrics, tiny_model
 
 
 @pytest.fixture(scope="module")
 def cluster():
-    with ray_cluster(num_cpus=0, networked=True) as cluster:
+    with ray_cluster(num_cpus=0, env=QUICK_HEALTH_CHECKS, networked=True) as cluster:
         for _ in range(2):
             cluster.add_node(num_cpus=1, host=cluster.add_host())
         yield cluster
@@ -128,6 +128,39 @@ def test_ray_job_stop_drains_two_groups_and_frees_the_nodes(cluster, tmp_path):
     wait_until(lambda: "INFO Stopped" in ray("job", "logs", "cli"), "the job to end")
     code = "import ray; ray.init(); print(json.dumps(ray.available_resources().get('CPU')))"
     wait_until(lambda: run_code(cluster, cluster.host, code, **cluster.env) == 2, "the nodes to be free")
+
+
+def test_a_stream_outlasts_a_frozen_worker_and_the_loss_of_its_node(cluster, tmp_path):
+    def await_status(status):
+        wait_until(lambda: http.get("/ready").status_code == status, f"/ready to answer {status}")
+
+    def read_on():
+        num_made = read_metrics(job.url)["generated_tokens_total"]
+        while len(tokens) < num_made + 10:
+            tokens.extend(next(chunks)["choices"][0]["token_ids"])
+
+    body, tokens = ENDLESS | {"seed": 1, "return_token_ids": True}, []
+    with (
+        cluster.in_sight(),
+        submit(tiny_model(tmp_path)[0], tokenizer=SMOL, load_format="dummy", device="cpu", max_model_len=8192) as job,
+        httpx.Client(base_url=job.url, headers={"authorization": f"Bearer {job.api_key}"}, timeout=180) as http,
+    ):
+        with http.stream("POST", "/v1/completions", json=body | {"stream": True}) as stream:
+            chunks = events(stream)
+            for fault in ("freeze", "power cut"):
+                read_on()
+                ((node, worker),) = [
+                    (node, each) for node in cluster.nodes for each in node.processes() if "ray::Rank" in each.name()
+                ]
+                worker.suspend() if fault == "freeze" else node.kill()
+                await_status(503)
+                assert http.get("/health").status_code == 200
+                await_status(200)
+                assert not is_running(worker) and f"on node {node.host.ip} (pid {worker.pid}) was lost" in job.logs()
+            read_on()
+        whole = http.post("/v1/completions", json=body | {"max_tokens": len(tokens)}).json()
+        assert tokens == whole["choices"][0]["token_ids"] and read_metrics(job.url)["restarts_total"] == 2
+    cluster.add_node(num_cpus=1, host=node.host)  # as the other tests expect
 
 
 def test_settings_reach_the_job_unchanged():
