@@ -13,6 +13,7 @@ from paceline.cluster.quarantine import Quarantine
 from paceline.config import EngineConfig
 from paceline.errors import EngineError
 from paceline.grammar.compiler import Compiler
+from paceline.pretrained import TokenTable
 from paceline.protocol import Finish, Output, Request
 from paceline.scheduler.scheduler import Scheduler
 
@@ -57,6 +58,10 @@ class Driver:
     def busy(self) -> bool:
         """Whether `step` has work to do or results to collect."""
         return self._scheduler.busy or bool(self._quarantine or self._compiler.keys)
+
+    def prepare_grammars(self, table: TokenTable) -> None:
+        """Optional, and only before the first request."""
+        self._compiler.prepare(table)
 
     def add(self, request: Request) -> None:
         state = self._scheduler.new_state(request)

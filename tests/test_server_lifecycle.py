@@ -120,6 +120,11 @@ def test_two_groups_share_the_work_and_cover_for_each_other_until_restarts_run_o
         cached = [complete([*prefix, last])["usage"]["prompt_tokens_details"]["cached_tokens"] for last in range(4)]
         assert cached == [0, 256, 256, 256]
 
+        # The drivers got the vocabulary at start-up: to load it now, they would import torch and pause every stream.
+        assert complete("a", stop_token_ids=[2], structured_outputs={"regex": "7"})["choices"][0]["text"] == "7"
+        drivers = [each for each in server.descendants() if "paceline.server.driver_process" in each.cmdline()]
+        assert [any("libtorch" in area.path for area in each.memory_maps()) for each in drivers] == [False, False]
+
         victim, survivor = server.workers()
         victim.kill()
         server.await_metrics(ready=1)

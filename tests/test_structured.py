@@ -14,6 +14,7 @@ from paceline import LLM, SamplingParams, StructuredOutputsParams
 from paceline.grammar.compiler import Compiler
 from paceline.grammar.guide import GrammarGuide, Vocabulary
 from paceline.grammar.lark import checked_lark
+from paceline.pretrained import token_table
 from paceline.protocol import EngineInfo
 from tests.serving import SMOL, tiny_model
 
@@ -90,7 +91,7 @@ def test_ignore_eos_leaves_the_requests_own_stop_ids(llm):
 
 
 def test_a_model_with_fewer_ids_than_its_tokenizer():
-    vocabulary = Vocabulary(AutoTokenizer.from_pretrained(SMOL), EngineInfo(203, [2], 64, 4, ""))
+    vocabulary = Vocabulary(token_table(AutoTokenizer.from_pretrained(SMOL)), EngineInfo(203, [2], 64, 4, ""))
     guide = GrammarGuide(vocabulary, checked_lark(StructuredOutputsParams(regex="(?s:.*)")), [2])
     assert int.from_bytes(guide.mask(), "little").bit_length() == 203
 

@@ -14,6 +14,7 @@ from paceline.chat.options import ChatOptions
 from paceline.chat.turn import Turn
 from paceline.grammar.guide import GrammarGuide, Vocabulary
 from paceline.grammar.lark import checked_lark
+from paceline.pretrained import token_table
 from tests.serving import SMOL, tiny_model
 
 PLACE = {
@@ -97,7 +98,7 @@ def check_spelt_out_reasoning(llm, ending):
     """Random weights never spell a tag out, so the text is walked through the grammar."""
     turn = Turn(llm._intake, QUESTION, ChatOptions(HERMES + ending))
     params = turn.adapt(SamplingParams(structured_outputs={"choice": ["yes"]}))
-    vocabulary = Vocabulary(llm.get_tokenizer(), llm._driver.info)
+    vocabulary = Vocabulary(token_table(llm.get_tokenizer()), llm._driver.info)
     start = GrammarGuide(vocabulary, checked_lark(params.structured_outputs), [2])
     for text, valid in [("<think>no</think>\n\nyes", True), ("<think>no</think>no", False), ("<think>yes", False)]:
         guide = start.fork()

@@ -19,9 +19,6 @@ class Tokenizer:
         self.transformers = load_tokenizer(config)
         self.eos_token_id: int | None = self.transformers.eos_token_id
         self._fast = getattr(self.transformers, "backend_tokenizer", None)
-        if self._fast is not None:
-            self._fast.no_truncation()
-            self._fast.no_padding()
         self._anchor = self.encode("a", add_special_tokens=False)
         self._anchor_text = self.decode(self._anchor)
         self._pieces: dict[int, str] = {}

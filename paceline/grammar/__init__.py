@@ -1,1 +1,1 @@
-"""Structured output through llguidance, which is imported only once a request asks for it."""
+"""Structured output through llguidance. Outside the server, it is imported only once a request asks for it."""

@@ -3,10 +3,11 @@
 import threading
 from collections import OrderedDict
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from paceline.config import EngineConfig
-from paceline.pretrained import load_tokenizer
+from paceline.pretrained import TokenTable, load_tokenizer, token_table
 from paceline.protocol import EngineInfo, Finish
 from paceline.scheduler.requests import RequestState
 
@@ -19,7 +20,7 @@ _Key = tuple[str, tuple[int, ...]]  # a grammar and its stop ids
 
 
 class Compiler:
-    """Holds requests until their guides are ready. It loads nothing and starts no thread before the first one."""
+    """Holds requests until their guides are ready. Unless prepared, it loads nothing before the first one."""
 
     def __init__(self, config: EngineConfig, info: EngineInfo) -> None:
         self._config = config
@@ -31,6 +32,13 @@ class Compiler:
         self._jobs: dict[_Key, Future[GrammarGuide]] = {}
         self._waiting: dict[_Key, dict[int, RequestState]] = {}
         self.keys: dict[int, _Key] = {}  # of the requests that are held, by id
+
+    def prepare(self, table: TokenTable) -> None:
+        """Indexes the vocabulary now, so that the first grammar pauses no request."""
+        from paceline.grammar.guide import Vocabulary
+
+        with suppress(ValueError):  # a tokenizer that llguidance cannot read fails only the requests with a grammar
+            self._vocabulary = Vocabulary(table, self._info)
 
     def equip(self, state: RequestState, grammar: str) -> bool:
         """Returns whether the request got its guide at once. If not, it comes back through `collect`."""
@@ -79,5 +87,5 @@ class Compiler:
 
         with self._vocabulary_lock:
             if self._vocabulary is None:
-                self._vocabulary = Vocabulary(load_tokenizer(self._config), self._info)
+                self._vocabulary = Vocabulary(token_table(load_tokenizer(self._config)), self._info)
         return GrammarGuide(self._vocabulary, grammar, stop_ids)

@@ -3,12 +3,13 @@
 import copy
 import time
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
 from paceline.grammar.library import limits, on_deep_stack, refusal
+from paceline.pretrained import TokenTable
 from paceline.protocol import EngineInfo
 
 _MAX_MASK_S = 0.5  # of processor time; every request of the driver waits for a mask
@@ -18,16 +19,13 @@ _DEAD_END = "no token can continue the text: the grammar matches nothing from he
 class Vocabulary:
     """The bytes of each token. A model may have more ids than its tokenizer, or fewer: only shared ones are allowed."""
 
-    def __init__(self, tokenizer: Any, info: EngineInfo) -> None:
-        """`tokenizer` is transformers' own."""
-        if getattr(tokenizer, "backend_tokenizer", None) is None:
+    def __init__(self, table: TokenTable | None, info: EngineInfo) -> None:
+        """Holds the interpreter lock throughout, for about a second for each 100,000 tokens."""
+        if table is None:
             raise refusal("the tokenizer has no fast form (tokenizer.json)")
-        backend = tokenizer.backend_tokenizer
-        backend.no_padding()
-        backend.no_truncation()
-        size = max(info.vocab_size, max(backend.get_vocab().values()) + 1)
-        eos = next(iter(info.eos_token_ids), None) if tokenizer.eos_token_id is None else tokenizer.eos_token_id
-        self.tokenizer = LLTokenizer(backend.to_str(), n_vocab=size, eos_token=eos)
+        size = max(info.vocab_size, table.num_tokens)
+        eos = next(iter(info.eos_token_ids), None) if table.eos_token_id is None else table.eos_token_id
+        self.tokenizer = LLTokenizer(table.tokenizer_json, n_vocab=size, eos_token=eos)
         self._size = info.vocab_size
 
     def mask_of(self, tokens: Sequence[int], inverted: bool = False) -> np.ndarray:

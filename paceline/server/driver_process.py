@@ -19,7 +19,7 @@ from paceline.cluster.driver import Driver
 from paceline.config import EngineConfig
 from paceline.errors import EngineError
 from paceline.protocol import decoder, encode
-from paceline.server.messages import Commands, Failed, Report, Started
+from paceline.server.messages import Commands, Failed, Report, Setup, Started
 
 _STEP_WAIT_S = 0.002  # a new request waits this long at most to be seen
 _IDLE_WAIT_MS = 100
@@ -54,6 +54,8 @@ def main(address: str, log_prefix: str) -> None:
 
 
 def _drive(driver: Driver, link: zmq.Socket) -> None:
+    if (table := decoder(Setup).decode(link.recv()).token_table) is not None:
+        driver.prepare_grammars(table)
     decode = decoder(Commands).decode
     link.send(encode(Started(driver.info)))
     reported = None

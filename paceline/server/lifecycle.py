@@ -17,12 +17,14 @@ import uvloop
 
 from paceline.frontend.intake import Intake
 from paceline.frontend.tokenizer import Tokenizer
+from paceline.pretrained import token_table
 from paceline.server.app import App
 from paceline.server.config import ServerConfig
 from paceline.server.dispatcher import Dispatcher
 from paceline.server.keys import KEY_VARIABLE, read_digest
 from paceline.server.link import Link
 from paceline.server.listener import BACKLOG, LISTENING, READY, is_public, listen, url_of
+from paceline.server.messages import Setup
 from paceline.server.router import Router
 from paceline.server.routes import Routes
 
@@ -77,7 +79,8 @@ class _Server:
                 prefix = f"group {index}: " if config.data_parallel_size > 1 else ""
                 self._links.append(Link(config.group_config(index), Path(folder, str(index)), environment, prefix))
             tokenizer = await asyncio.to_thread(_load_tokenizer, config)
-            infos = await asyncio.gather(*(link.started() for link in self._links))
+            setup = Setup(None if tokenizer is None else token_table(tokenizer.transformers))
+            infos = await asyncio.gather(*(link.start(setup) for link in self._links))
         info = min(infos, key=lambda each: each.max_model_len)  # a prompt must fit whichever group it goes to
         cached_tokens = info.num_blocks * config.block_size if config.enable_prefix_caching else 0
         self._dispatcher.open(self._links, Router(len(infos), cached_tokens))

@@ -14,7 +14,7 @@ import zmq.asyncio
 from paceline.config import EngineConfig
 from paceline.errors import EngineError
 from paceline.protocol import EngineInfo, decoder, encode
-from paceline.server.messages import Commands, Failed, Report, Started
+from paceline.server.messages import Commands, Failed, Report, Setup, Started
 
 _PROGRAM = "paceline.server.driver_process"
 _SILENCE_MS = 200  # after this long without a message, see whether the process is still there
@@ -23,7 +23,7 @@ _MAX_REPORTS_AT_ONCE = 64  # so that even a flood of output leaves HTTP its turn
 
 
 class Link:
-    """`path` is for the socket, in a private folder. It is no longer needed once `started` has returned."""
+    """`path` is for the socket, in a private folder. It is no longer needed once `start` has returned."""
 
     def __init__(self, config: EngineConfig, path: Path, environment: Mapping[str, str], log_prefix: str) -> None:
         self._decode = decoder(Started | Report | Failed).decode
@@ -42,7 +42,8 @@ class Link:
         self._lifeline = self._process.stdin
         self._lifeline.write(msgspec.json.encode(config) + b"\n")
 
-    async def started(self) -> EngineInfo:
+    async def start(self, setup: Setup) -> EngineInfo:
+        self._socket.send(encode(setup))
         message = await self._receive()
         assert isinstance(message, Started)
         return message.info

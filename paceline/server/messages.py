@@ -2,7 +2,14 @@
 
 from msgspec import Struct
 
+from paceline.pretrained import TokenTable
 from paceline.protocol import EngineInfo, Output, Request
+
+
+class Setup(Struct, frozen=True):
+    """The front end's first message. All later ones are `Commands`."""
+
+    token_table: TokenTable | None
 
 
 class Commands(Struct, frozen=True):
