@@ -65,6 +65,7 @@ def test_good_rows_are_answered_in_order_and_bad_rows_fail_alone(tmp_path, expec
         ({"custom_id": "fraction", "prompt": "a", "top_k": 1.5}, "top_k"),
         ({"custom_id": "huge", "prompt": "a", "n": 10**9}, "limit is 16384"),
         ({"custom_id": "long", "prompt": [1] * 65}, "65 tokens"),
+        ({"custom_id": "deep", "messages": [QUESTION[0] | {"name": json.loads("[" * 600 + "]" * 600)}]}, "recursion"),
     ]
     main(write_job(tmp_path, [row for row, _ in good[:2] + bad + good[2:]]))
     found = replies(tmp_path)

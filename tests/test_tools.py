@@ -146,6 +146,21 @@ def test_a_template_that_knows_no_tools_still_shows_them(llm):
     assert "user" + "\n<tool_response>\n21 C\n</tool_response>" * 2 + "<|im_end|>" in prompt
 
 
+def test_no_message_is_silently_left_out(llm):
+    template = "{% for each in messages if each.role in ('system', 'user') %}{{ each.content }}{% endfor %}"
+    messages = [{"role": "developer", "content": "Be brief. "}, *QUESTION]
+    assert chat(llm, messages, {"max_tokens": 1}, chat_template=template).prompt == "Be brief. Is it warm in Paris?"
+    messages[0]["role"] = "narrator"
+    assert "narrator\nBe brief." in chat(llm, messages, {"max_tokens": 1}).prompt
+    with pytest.raises(ValueError, match="the role 'narrator'"):
+        chat(llm, messages, chat_template=template)
+
+
+def test_a_template_that_fails_in_any_way_blames_the_messages(llm):
+    with pytest.raises(ValueError, match="refused the messages: division by zero"):
+        chat(llm, chat_template="{{ 1 / (messages | length - 1) }}")
+
+
 def test_a_batch_job_with_the_parser_set_by_a_flag(tmp_path):
     base = {"messages": QUESTION, "max_tokens": 100}
     schema = {"type": "json_schema", "json_schema": {"name": "place", "schema": PLACE}}

@@ -73,7 +73,7 @@ class _Job:
         try:
             exchange = read_request(row, self._intake, self._config.model)
             task = _Task(number, row, exchange, exchange.prepare())
-        except ValueError as error:
+        except Exception as error:  # or this row would stop the job again at every resume
             self._lines[number] = self._output.error_line(number, row, ApiError.of(error))
             return
         for generation in task.generations:

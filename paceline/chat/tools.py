@@ -39,6 +39,8 @@ def callable_tools(tools: Any, choice: Any) -> Schemas:
 def for_template(messages: list[Message], tools: Sequence[Any], template: str, spelling: CallFormat) -> list[Message]:
     """What the template would silently drop is written into the messages' text."""
     messages = [_with_decoded_calls(index, message) for index, message in enumerate(messages)]
+    if "developer" not in template:  # OpenAI's newer name for the role
+        messages = [{**each, "role": "system"} if each["role"] == "developer" else each for each in messages]
     if "tool_calls" not in template:
         messages = _calls_as_text(messages, spelling)
     if tools and not re.search(r"\btools\b", template):

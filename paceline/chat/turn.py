@@ -15,6 +15,7 @@ from paceline.outputs import RequestOutput
 from paceline.sampling_params import SamplingParams, StructuredOutputsParams, constraint_of
 
 _ANY_TEXT = "(?s:.*)"
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 class Turn:
@@ -37,6 +38,9 @@ class Turn:
             **(options.chat_template_kwargs or {}),
         }
         text = self._tokenizer.render_chat(shown, **arguments)
+        for message in shown:
+            if message["role"] not in _ROLES and message["content"].strip() not in text:
+                raise ValueError(f"messages has the role {message['role']!r}, which the chat template would leave out")
         self.prompt: dict[str, Any] = {
             "prompt": text,
             "prompt_token_ids": self._tokenizer.encode(text, add_special_tokens=False),

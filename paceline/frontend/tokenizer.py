@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jinja2
-
 from paceline.config import EngineConfig
 from paceline.pretrained import load_tokenizer
 from paceline.sampling_params import check_text
@@ -49,11 +47,11 @@ class Tokenizer:
             raise ValueError("the tokenizer has no chat template: give `chat_template`, or use a plain prompt")
         return self.transformers.get_chat_template(given or None, tools or None)
 
-    def render_chat(self, messages: Conversation, **template_arguments: Any) -> str:
+    def render_chat(self, messages: Conversation, /, **template_arguments: Any) -> str:
         """The prompt for a conversation. It has its special tokens already: encode it without adding any."""
         try:
             return self.transformers.apply_chat_template(messages, tokenize=False, **template_arguments)
-        except (jinja2.TemplateError, TypeError) as error:
+        except Exception as error:  # a template is a program, and may fail in any way on what it is given
             raise ValueError(f"the chat template refused the messages: {error}") from None
 
 
