@@ -29,6 +29,10 @@ def tiny_model(folder):
     return [str(folder), f"--tokenizer={SMOL}", "--load-format=dummy", "--num-gpu-blocks-override=4096"]
 
 
+def schema_format(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}}
+
+
 def read_metrics(url):
     """Each sample's value by its name, and again by its name and group."""
     values = {}

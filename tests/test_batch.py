@@ -63,6 +63,7 @@ def test_good_rows_are_answered_in_order_and_bad_rows_fail_alone(tmp_path, expec
         ({"custom_id": "url", "url": "/v1/embeddings", "body": {}}, "url"),
         ({"custom_id": "typo", "prompt": "a", "temprature": 0}, "temprature"),
         ({"custom_id": "fraction", "prompt": "a", "top_k": 1.5}, "top_k"),
+        ({"custom_id": "alias", **chat, "body": {"messages": QUESTION, "max_completion_tokens": 2**31}}, "completion"),
         ({"custom_id": "huge", "prompt": "a", "n": 10**9}, "limit is 16384"),
         ({"custom_id": "long", "prompt": [1] * 65}, "65 tokens"),
         ({"custom_id": "deep", "messages": [QUESTION[0] | {"name": json.loads("[" * 600 + "]" * 600)}]}, "recursion"),

@@ -13,13 +13,14 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.serving import ENDLESS, SMOL, events, serving
+from tests.serving import ENDLESS, SMOL, events, schema_format, serving
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # openai's view of /v1/completions
 KEY = "key-for-the-tests"
 PROMPT = "The capital of France is"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 GREEDY = {"model": "smol", "temperature": 0, "max_tokens": 6}
+BAD_TOOL = {"type": "function", "function": {"name": "f", "parameters": {"properties": 1}}}
 
 
 @pytest.fixture(scope="module")
@@ -185,6 +186,12 @@ def test_models_and_tokenizer(api, server, tokenizer):
         ("/v1/chat/completions", {"messages": [{"role": "user", "content": "\ud800"}]}, "messages"),
         ("/v1/chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages"),
         ("/v1/chat/completions", {"top_logprobs": 2}, "top_logprobs"),
+        ("/v1/chat/completions", {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        ("/v1/chat/completions", {"max_completion_tokens": 2**31}, "max_completion_tokens"),
+        ("/v1/chat/completions", {"priority": 2**31}, "priority"),
+        ("/v1/chat/completions", {"tools": [BAD_TOOL], "tool_choice": "required"}, "tools"),
+        ("/v1/chat/completions", schema_format({"type": "word"}), "response_format"),
+        ("/v1/chat/completions", schema_format({"$ref": "#"}) | {"stream": True}, "response_format"),
         ("/v1/chat/completions", {"max_completion_tokens": 0}, "max_completion_tokens"),
         ("/v1/chat/completions", {"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs"),
         ("/detokenize", {"tokens": [-1]}, "tokens"),

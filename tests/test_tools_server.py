@@ -8,7 +8,7 @@ import pydantic
 import pytest
 
 import paceline
-from tests.serving import SMOL, serving
+from tests.serving import SMOL, schema_format, serving
 from tests.test_tools import CALL, HERMES, HISTORY, QUESTION, TOOLS
 
 ASK = {"model": "smol", "messages": QUESTION, "temperature": 0, "max_tokens": 80}
@@ -103,10 +103,6 @@ def test_reasoning_goes_on_in_a_continued_message(ask):
     extra = {"continue_final_message": True, "structured_outputs": {"choice": ["yes"]}}
     (choice,) = ask(messages=messages, extra_body=extra, max_tokens=3)
     assert choice.message.reasoning_content and not choice.message.content
-
-
-def schema_format(schema):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}}
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from paceline.batch.input_file import InputFile, Row
 from paceline.batch.output_file import OutputFile
-from paceline.batch.requests import read_request
+from paceline.batch.requests import error_of, read_request
 from paceline.cluster.driver import Driver
 from paceline.config import EngineConfig
 from paceline.errors import EngineError
@@ -17,7 +17,6 @@ from paceline.frontend.generation import Generation
 from paceline.frontend.intake import Intake
 from paceline.frontend.tokenizer import Tokenizer
 from paceline.frontend.tracker import Tracker
-from paceline.openai_api.errors import ApiError
 from paceline.openai_api.exchange import Exchange
 from paceline.worker.checkpoint import read_model
 
@@ -74,7 +73,7 @@ class _Job:
             exchange = read_request(row, self._intake, self._config.model)
             task = _Task(number, row, exchange, exchange.prepare())
         except Exception as error:  # or this row would stop the job again at every resume
-            self._lines[number] = self._output.error_line(number, row, ApiError.of(error))
+            self._lines[number] = self._output.error_line(number, row, error_of(row, error))
             return
         for generation in task.generations:
             self._tasks[generation] = task
@@ -98,5 +97,5 @@ class _Job:
         try:
             results = [result for generation in task.generations if (result := generation.take())]
         except (ValueError, EngineError) as error:
-            return self._output.error_line(task.number, task.row, ApiError.of(error))
+            return self._output.error_line(task.number, task.row, error_of(task.row, error))
         return self._output.reply_line(task.number, task.row, task.exchange.response(results))

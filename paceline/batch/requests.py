@@ -41,3 +41,8 @@ def read_request(row: Row, intake: Intake, model: str) -> Exchange:
     if (num_samples := exchange.num_prompts * exchange.params.n) > _MAX_SAMPLES:
         raise ApiError(f"the row asks for {num_samples} samples; the limit is {_MAX_SAMPLES}", param="n")
     return exchange
+
+
+def error_of(row: Row, error: Exception) -> ApiError:
+    body = row.value.get("body") or row.value if isinstance(row.value, dict) else None
+    return ApiError.of(error, body if isinstance(body, dict) else None)

@@ -69,7 +69,7 @@ class App:
         elif isinstance(error, ClientDisconnect):
             failure = ApiError("the body was cut short")
         else:
-            failure = ApiError.of(error)
+            failure = ApiError.of(error, getattr(request.state, "body", None))
         self._dispatcher.metrics.errors.labels(failure.status).inc()
         headers = error.headers if isinstance(error, HTTPException) else _ERROR_HEADERS.get(failure.status)
         return json_response(failure.body(), failure.status, headers)

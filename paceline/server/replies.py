@@ -82,7 +82,7 @@ class _StreamedReply(_Reply):
                 await send({"type": "http.response.body", "body": self._piece(index, result), "more_body": True})
             ending = self._ending(None)
         except (ValueError, EngineError) as error:
-            failure = ApiError.of(error)
+            failure = ApiError.of(error, scope["state"]["body"])
             self._dispatcher.metrics.errors.labels(failure.status).inc()
             ending = self._ending(failure)
         await send({"type": "http.response.body", "body": ending})

@@ -112,8 +112,13 @@ class Routes:
             data += chunk
             if len(data) > limit:
                 raise too_large
+
+        def decode_and_work() -> T:
+            request.state.body = decode_body(bytes(data))  # for errors to name its fields
+            return work(request.state.body)
+
         lane = self._large_lane if len(data) > _LARGE_BODY_BYTES else self._small_lane
-        return await asyncio.get_running_loop().run_in_executor(lane, lambda: work(decode_body(bytes(data))))
+        return await asyncio.get_running_loop().run_in_executor(lane, decode_and_work)
 
     def _check_limits(self, all_params: Sequence[SamplingParams]) -> None:
         self._check_limit("prompt", len(all_params), "the number of prompts", "max_prompts_per_request")
