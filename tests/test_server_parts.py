@@ -66,6 +66,15 @@ def test_a_key_file_wins_over_the_environment_and_neither_may_be_empty(tmp_path,
             read_digest(source)
 
 
+def test_a_digest_that_no_key_could_match_is_refused(monkeypatch):
+    monkeypatch.setenv("PACELINE_API_KEY_SHA256", digest_of("secret").upper() + "\n")
+    assert read_digest(None) == digest_of("secret")
+    for value in ("", "secret", digest_of("secret") + "  -"):  # the last as sha256sum prints it
+        monkeypatch.setenv("PACELINE_API_KEY_SHA256", value)
+        with pytest.raises(ValueError, match="64 hex digits"):
+            read_digest(None)
+
+
 def request(tokens, salt=None):
     return Request(0, list(tokens), SamplingParams(), cache_salt=salt)
 

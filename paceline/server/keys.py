@@ -4,6 +4,7 @@ import codecs
 import hashlib
 import hmac
 import os
+import re
 from pathlib import Path
 
 KEY_VARIABLE = "PACELINE_API_KEY"
@@ -31,7 +32,9 @@ def read_digest(path: str | None) -> str | None:
         encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
         return digest_of(checked_key(data.decode(encoding, errors="replace"), f"the key in {path}"))
     if DIGEST_VARIABLE in os.environ:
-        return checked_key(os.environ[DIGEST_VARIABLE], DIGEST_VARIABLE).lower()
+        if not re.fullmatch("[0-9a-f]{64}", digest := os.environ[DIGEST_VARIABLE].strip().lower()):
+            raise ValueError(f"{DIGEST_VARIABLE} must be the 64 hex digits of the key's SHA-256, and nothing else")
+        return digest
     if KEY_VARIABLE in os.environ:
         return digest_of(checked_key(os.environ[KEY_VARIABLE], KEY_VARIABLE))
     return None
