@@ -32,12 +32,15 @@ def load_tokenizer(config: EngineConfig) -> Any:
     # Given only a config, transformers builds an empty tokenizer instead of failing.
     if Path(source).is_dir() and not any(Path(source, name).exists() for name in _TOKENIZER_FILES):
         raise FileNotFoundError(f"{source} holds no tokenizer: set `tokenizer`, or `skip_tokenizer_init`")
-    tokenizer = AutoTokenizer.from_pretrained(
-        source,
-        revision=None if config.tokenizer else config.revision,
-        cache_dir=config.download_dir,
-        trust_remote_code=config.trust_remote_code,
-    )
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            source,
+            revision=None if config.tokenizer else config.revision,
+            cache_dir=config.download_dir,
+            trust_remote_code=config.trust_remote_code,
+        )
+    except OSError as error:
+        raise OSError(f"cannot load the tokenizer from {source}: {error}") from None
     if (backend := getattr(tokenizer, "backend_tokenizer", None)) is not None:
         backend.no_truncation()
         backend.no_padding()

@@ -294,3 +294,5 @@ def test_bench_serve_and_the_metrics_agree(server):
     assert after["steps_per_plan"] == after["steps_total"] / after["plans_total"]
     refused = subprocess.run(command, env={}, capture_output=True, text=True)
     assert refused.returncode == 1 and "401" in refused.stderr
+    command[command.index(server.url)] = server.url.removeprefix("http://")
+    assert "must begin with http://" in subprocess.run(command, capture_output=True, text=True).stderr

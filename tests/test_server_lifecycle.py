@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from tests.ray_cluster import is_running, wait_until
-from tests.serving import ENDLESS, SERVE, events, serving, tiny_model
+from tests.serving import ENDLESS, SERVE, SMOL, events, serving, tiny_model
 
 
 @pytest.fixture
@@ -101,6 +101,7 @@ def test_a_start_that_fails_names_the_cause(tmp_path):
             (["m", f"--port={taken.getsockname()[1]}"], "cannot listen on 127.0.0.1"),
             (["m", f"--api-key-file={tmp_path / 'absent'}"], "absent"),
             ([str(tmp_path), "--port=0"], "config.json"),
+            ([SMOL, "--port=0", f"--tokenizer={tmp_path / 'absent'}"], "cannot load the tokenizer from"),
         ]:
             result = subprocess.run([*SERVE, *arguments], capture_output=True, text=True)
             assert result.returncode == 1 and "Traceback" not in result.stderr

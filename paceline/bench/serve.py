@@ -58,6 +58,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     import uvloop
 
+    if not arguments.url.startswith(("http://", "https://")):
+        raise ValueError(f"URL must begin with http:// or https://, not {arguments.url!r}")
     if arguments.rate is not None and not arguments.rate > 0:
         raise ValueError(f"--rate must be above zero, not {arguments.rate}")
     traces, duration_s = uvloop.run(_load(arguments))

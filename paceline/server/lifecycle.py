@@ -21,7 +21,7 @@ from paceline.pretrained import token_table
 from paceline.server.app import App
 from paceline.server.config import ServerConfig
 from paceline.server.dispatcher import Dispatcher
-from paceline.server.keys import KEY_VARIABLE, read_digest
+from paceline.server.keys import read_digest
 from paceline.server.link import Link
 from paceline.server.listener import BACKLOG, LISTENING, READY, is_public, listen, url_of
 from paceline.server.messages import Setup
@@ -43,7 +43,7 @@ def serve(config: ServerConfig) -> None:
     with listen(config.host, config.port) as listener:
         logger.info("%s %s", LISTENING, url_of(listener))
         if key_digest is None and is_public(listener):
-            logger.warning("No API key: anyone who reaches this address can use it. Set %s.", KEY_VARIABLE)
+            logger.warning("No API key: anyone who reaches this address can use it. Give --api-key-file.")
         uvloop.run(_Server(config, key_digest, chat_template).run(listener))
 
 
