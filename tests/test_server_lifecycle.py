@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from tests.ray_cluster import is_running, wait_until
-from tests.serving import ENDLESS, SERVE, events, serving, tiny_model
+from tests.serving import ENDLESS, SERVE, SMOL, events, serving, tiny_model
 
 
 @pytest.fixture
@@ -101,6 +101,7 @@ def test_a_start_that_fails_names_the_cause(tmp_path):
             (["m", f"--port={taken.getsockname()[1]}"], "cannot listen on 127.0.0.1"),
             (["m", f"--api-key-file={tmp_path / 'absent'}"], "absent"),
             ([str(tmp_path), "--port=0"], "config.json"),
+            ([SMOL, "--port=0", f"--tokenizer={tmp_path / 'absent'}"], "cannot load the tokenizer from"),
         ]:
             result = subprocess.run([*SERVE, *arguments], capture_output=True, text=True)
             assert result.returncode == 1 and "Traceback" not in result.stderr
@@ -119,6 +120,11 @@ def test_two_groups_share_the_work_and_cover_for_each_other_until_restarts_run_o
         prefix = list(range(100, 356))
         cached = [complete([*prefix, last])["usage"]["prompt_tokens_details"]["cached_tokens"] for last in range(4)]
         assert cached == [0, 256, 256, 256]
+
+        # The drivers got the vocabulary at start-up: to load it now, they would import torch and pause every stream.
+        assert complete("a", stop_token_ids=[2], structured_outputs={"regex": "7"})["choices"][0]["text"] == "7"
+        drivers = [each for each in server.descendants() if "paceline.server.driver_process" in each.cmdline()]
+        assert [any("libtorch" in area.path for area in each.memory_maps()) for each in drivers] == [False, False]
 
         victim, survivor = server.workers()
         victim.kill()

@@ -14,6 +14,7 @@ from paceline import LLM, SamplingParams, StructuredOutputsParams
 from paceline.grammar.compiler import Compiler
 from paceline.grammar.guide import GrammarGuide, Vocabulary
 from paceline.grammar.lark import checked_lark
+from paceline.pretrained import token_table
 from paceline.protocol import EngineInfo
 from tests.serving import SMOL, tiny_model
 
@@ -90,7 +91,7 @@ def test_ignore_eos_leaves_the_requests_own_stop_ids(llm):
 
 
 def test_a_model_with_fewer_ids_than_its_tokenizer():
-    vocabulary = Vocabulary(AutoTokenizer.from_pretrained(SMOL), EngineInfo(203, [2], 64, 4, ""))
+    vocabulary = Vocabulary(token_table(AutoTokenizer.from_pretrained(SMOL)), EngineInfo(203, [2], 64, 4, ""))
     guide = GrammarGuide(vocabulary, checked_lark(StructuredOutputsParams(regex="(?s:.*)")), [2])
     assert int.from_bytes(guide.mask(), "little").bit_length() == 203
 
@@ -138,6 +139,22 @@ def test_the_widest_object_allowed_works(llm):
 def test_a_long_chain_of_rules_does_not_overflow_the_stack(llm):
     grammar = "start: r0\n" + "".join(f"r{n}:r{n + 1}\n" for n in range(18_000)) + 'r18000: "end"'
     assert samples(llm, {"grammar": grammar}, n=1)[0].text == "end"
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        {"json": {"patternProperties": {f"^a{n}x": {"type": "string"} for n in range(3000)}}},
+        {"grammar": "root ::= r0\n" + "".join(f'r{n} ::= "a" r{n + 1}\n' for n in range(10_000)) + 'r10000 ::= "e"'},
+    ],
+    ids=["schema", "gbnf"],
+)
+def test_a_grammar_that_would_take_a_minute_to_read_is_refused_at_the_limit(llm, monkeypatch, constraint):
+    monkeypatch.setattr("paceline.grammar.checker._MAX_READ_S", 0.3)
+    with pytest.raises(ValueError, match=r"reading it took over 0\.3 s"):
+        samples(llm, constraint)
+    (kind,) = constraint
+    assert samples(llm, {"choice": [kind]}, n=1)[0].text == kind
 
 
 def test_a_mask_that_takes_too_long_fails_its_request(llm, monkeypatch):

@@ -14,6 +14,7 @@ from paceline.chat.options import ChatOptions
 from paceline.chat.turn import Turn
 from paceline.grammar.guide import GrammarGuide, Vocabulary
 from paceline.grammar.lark import checked_lark
+from paceline.pretrained import token_table
 from tests.serving import SMOL, tiny_model
 
 PLACE = {
@@ -97,7 +98,7 @@ def check_spelt_out_reasoning(llm, ending):
     """Random weights never spell a tag out, so the text is walked through the grammar."""
     turn = Turn(llm._intake, QUESTION, ChatOptions(HERMES + ending))
     params = turn.adapt(SamplingParams(structured_outputs={"choice": ["yes"]}))
-    vocabulary = Vocabulary(llm.get_tokenizer(), llm._driver.info)
+    vocabulary = Vocabulary(token_table(llm.get_tokenizer()), llm._driver.info)
     start = GrammarGuide(vocabulary, checked_lark(params.structured_outputs), [2])
     for text, valid in [("<think>no</think>\n\nyes", True), ("<think>no</think>no", False), ("<think>yes", False)]:
         guide = start.fork()
@@ -143,6 +144,21 @@ def test_a_template_that_knows_no_tools_still_shows_them(llm):
     assert json.dumps(TOOLS[0]["function"], ensure_ascii=False) in prompt
     assert 'assistant\n<tool_call>\n{"name": "weather", "arguments": {"city": "Paris"}}\n</tool_call>' in prompt
     assert "user" + "\n<tool_response>\n21 C\n</tool_response>" * 2 + "<|im_end|>" in prompt
+
+
+def test_no_message_is_silently_left_out(llm):
+    template = "{% for each in messages if each.role in ('system', 'user') %}{{ each.content }}{% endfor %}"
+    messages = [{"role": "developer", "content": "Be brief. "}, *QUESTION]
+    assert chat(llm, messages, {"max_tokens": 1}, chat_template=template).prompt == "Be brief. Is it warm in Paris?"
+    messages[0]["role"] = "narrator"
+    assert "narrator\nBe brief." in chat(llm, messages, {"max_tokens": 1}).prompt
+    with pytest.raises(ValueError, match="the role 'narrator'"):
+        chat(llm, messages, chat_template=template)
+
+
+def test_a_template_that_fails_in_any_way_blames_the_messages(llm):
+    with pytest.raises(ValueError, match="refused the messages: division by zero"):
+        chat(llm, chat_template="{{ 1 / (messages | length - 1) }}")
 
 
 def test_a_batch_job_with_the_parser_set_by_a_flag(tmp_path):

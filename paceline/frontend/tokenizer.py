@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jinja2
-
 from paceline.config import EngineConfig
 from paceline.pretrained import load_tokenizer
 from paceline.sampling_params import check_text
@@ -19,9 +17,6 @@ class Tokenizer:
         self.transformers = load_tokenizer(config)
         self.eos_token_id: int | None = self.transformers.eos_token_id
         self._fast = getattr(self.transformers, "backend_tokenizer", None)
-        if self._fast is not None:
-            self._fast.no_truncation()
-            self._fast.no_padding()
         self._anchor = self.encode("a", add_special_tokens=False)
         self._anchor_text = self.decode(self._anchor)
         self._pieces: dict[int, str] = {}
@@ -52,11 +47,11 @@ class Tokenizer:
             raise ValueError("the tokenizer has no chat template: give `chat_template`, or use a plain prompt")
         return self.transformers.get_chat_template(given or None, tools or None)
 
-    def render_chat(self, messages: Conversation, **template_arguments: Any) -> str:
+    def render_chat(self, messages: Conversation, /, **template_arguments: Any) -> str:
         """The prompt for a conversation. It has its special tokens already: encode it without adding any."""
         try:
             return self.transformers.apply_chat_template(messages, tokenize=False, **template_arguments)
-        except (jinja2.TemplateError, TypeError) as error:
+        except Exception as error:  # a template is a program, and may fail in any way on what it is given
             raise ValueError(f"the chat template refused the messages: {error}") from None
 
 
