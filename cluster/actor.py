@@ -20,6 +20,7 @@ from paceline.cluster.transport import Endpoint, RankChannel
 from paceline.cluster.visibility import device_index
 from paceline.config import EngineConfig
 from paceline.errors import EngineError
+from paceline.imports import quick_imports
 from paceline.protocol import EngineInfo, Plan, decoder, encode
 
 logger = logging.getLogger(__name__)
@@ -90,6 +91,7 @@ class Rank:
         return self._seat
 
     @_plain_errors
+    @quick_imports()
     def open(self, config: EngineConfig, seats: list[Seat], share_gpu: bool) -> tuple[str, int] | None:
         """Opens the device. On rank 0, returns where the ranks meet: a host and a port, or a file and 0."""
         seat = self._seat
@@ -131,6 +133,7 @@ class Rank:
         self._collectives = Collectives.join(self._device, self._rank, self._size, host, port, timeout_s)
 
     @_plain_errors
+    @quick_imports()
     def load(self, config: EngineConfig) -> EngineInfo:
         from paceline.worker.runner import Runner
 

@@ -13,13 +13,13 @@ from paceline.arguments import listed_conversations, listed_prompts, one_for_eac
 from paceline.chat.options import ChatOptions
 from paceline.chat.turn import Turn
 from paceline.cluster.driver import Driver
-from paceline.collector import collector_paused
 from paceline.config import EngineConfig
 from paceline.errors import EngineError
 from paceline.frontend.generation import Generation
 from paceline.frontend.intake import Intake, Prompt
 from paceline.frontend.tokenizer import Conversation, Tokenizer
 from paceline.frontend.tracker import Tracker
+from paceline.imports import quick_imports
 from paceline.interrupts import deferred_interrupt
 from paceline.outputs import RequestOutput
 from paceline.sampling_params import SamplingParams
@@ -37,7 +37,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         config = EngineConfig.parse({"model": model, **settings})
-        with collector_paused():
+        with quick_imports():
             from paceline.worker.checkpoint import read_model
 
             read_model(config)  # a missing or unsupported model fails here, before any worker starts

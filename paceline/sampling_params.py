@@ -143,7 +143,7 @@ def constraint_of(params: SamplingParams) -> StructuredOutputsParams | None:
 
 
 def check_integer(name: str, value: Any, low: int, high: int = _INT32_MAX) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+    if isinstance(value, bool) or not isinstance(value, (int, Integral)) or not low <= int(value) <= high:
         raise ValueError(f"{name} must be an integer from {low} to {high}, not {value!r}")
     return int(value)
 
@@ -156,7 +156,7 @@ def check_text(name: str, text: str) -> None:
 
 
 def _real(name: str, value: Any, low: float, high: float, above: bool = False) -> float:
-    number: Any = value if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    number: Any = value if isinstance(value, (float, int, Real)) and not isinstance(value, bool) else math.nan
     if not low <= number <= high or (above and number == low):
         raise ValueError(f"{name} must be a number in {'(' if above else '['}{low:g}, {high:g}], not {value!r}")
     return float(number)

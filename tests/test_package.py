@@ -79,3 +79,23 @@ llm = paceline.LLM(sys.argv[1], load_format="dummy", skip_tokenizer_init=True, d
 print(paceline.__file__, len(result.outputs[0].token_ids))
 """
     assert python(installed, "-c", script, tmp_path).stdout == f"{installed}/paceline/__init__.py 5\n"
+
+
+def test_bytecode_is_cached_where_torch_has_none(installed, tmp_path):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/__init__.py").touch()
+    script = """
+import os, sys
+from paceline.imports import quick_imports
+sys.path.insert(0, sys.argv[1])
+os.environ["XDG_CACHE_HOME"] = sys.argv[2]
+with quick_imports():
+    import torch
+print(sys.dont_write_bytecode, sys.pycache_prefix)
+"""
+    assert python(installed, "-B", "-c", script, tmp_path, tmp_path / "first").stdout == "True None\n"
+    assert [path.parent.name for path in tmp_path.glob("first/paceline/bytecode/**/*.pyc")] == ["torch"]
+    assert not (tmp_path / "torch/__pycache__").exists()
+    (tmp_path / "torch/__pycache__").mkdir()
+    python(installed, "-B", "-c", script, tmp_path, tmp_path / "second")
+    assert not (tmp_path / "second").exists()

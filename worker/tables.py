@@ -4,6 +4,7 @@ The tables are views of one int32 arena, so a whole plan is a single scatter of 
 """
 
 import math
+import struct
 from enum import IntEnum
 
 import numpy as np
@@ -34,6 +35,9 @@ class Field(IntEnum):
     PRESENCE = 15
     FREQUENCY = 16
     REPETITION = 17
+
+
+_RECORD = struct.Struct(f"={Field.TEMPERATURE:d}I{len(Field) - Field.TEMPERATURE}f")
 
 
 class Tables:
@@ -88,14 +92,12 @@ class Tables:
         slot, tokens, bias = admission.slot, admission.tokens, admission.params.logit_bias
         writes = [
             _cells(self.records, slot, self._record(admission)),
-            _cells(self.stop_ids, slot, np.array(admission.stop_ids, np.int32)),
             _cells(self.tokens, slot, tokens),
         ]
-        if _is_penalized(admission):
-            distinct, index = np.unique(tokens, return_inverse=True)
-            seen = 2 * np.bincount(index[admission.num_prompt_tokens :], minlength=len(distinct)).astype(np.int32)
-            seen[index[: admission.num_prompt_tokens]] |= 1
-            writes.append(_cells(self.seen, slot, seen, distinct))
+        if admission.stop_ids:
+            writes.append(_cells(self.stop_ids, slot, np.array(admission.stop_ids, np.int32)))
+        if _is_penalized(admission):  # a repeated token writes the same value each time
+            writes.append(_cells(self.seen, slot, _seen_values(tokens, admission.num_prompt_tokens), tokens))
         if bias:
             values = np.array(list(bias.values()), np.float32).view(np.int32)
             writes.append(_cells(self.biases, slot, values, np.array(list(bias), np.int64)))
@@ -103,7 +105,7 @@ class Tables:
 
     def _record(self, admission: Admission) -> np.ndarray:
         params = admission.params
-        integers = {
+        fields = {
             Field.COMPUTED: admission.computed,
             Field.LENGTH: len(admission.tokens),
             Field.STATUS: RUNNING,
@@ -116,8 +118,6 @@ class Tables:
             Field.BIASED: _is_biased(admission),
             Field.MASKED: admission.masked,
             Field.TOP_K: params.top_k if 0 < params.top_k < self.vocab_size else 0,
-        }
-        floats = {
             Field.TEMPERATURE: 0.0 if params.greedy else params.temperature,
             Field.TOP_P: params.top_p,
             Field.MIN_P: params.min_p,
@@ -125,10 +125,7 @@ class Tables:
             Field.FREQUENCY: params.frequency_penalty,
             Field.REPETITION: params.repetition_penalty,
         }
-        record = np.empty(len(Field), np.uint32)
-        record[list(integers)] = list(integers.values())
-        record.view(np.float32)[list(floats)] = list(floats.values())
-        return record.view(np.int32)
+        return np.frombuffer(_RECORD.pack(*[fields[index] for index in range(len(fields))]), np.int32)
 
     def _mask_words(self, mask: bytes) -> np.ndarray:
         size = self.masks.shape[1] * 4
@@ -147,6 +144,15 @@ def _cells(
     """The arena's addresses for `values` in a row of `table`: at `columns`, or from the row's start."""
     offsets = np.arange(len(values)) if columns is None else columns.astype(np.int64)
     return int(table.storage_offset()) + row * table.stride(0) + offsets, values
+
+
+def _seen_values(tokens: np.ndarray, num_prompt_tokens: int) -> np.ndarray:
+    if len(tokens) == num_prompt_tokens:
+        return np.ones_like(tokens)
+    distinct, index = np.unique(tokens, return_inverse=True)
+    seen = 2 * np.bincount(index[num_prompt_tokens:], minlength=len(distinct)).astype(np.int32)
+    seen[index[:num_prompt_tokens]] |= 1
+    return seen[index]
 
 
 def _is_penalized(admission: Admission) -> bool:

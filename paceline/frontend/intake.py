@@ -47,7 +47,8 @@ class Intake:
         grammar = self._grammar(params, stop_ids)
         params.structured_outputs = None
         # The first sample scores the prompt for all of them.
-        later = msgspec.structs.replace(params, prompt_logprobs=None) if params.max_tokens != 0 else params
+        scored_once = params.prompt_logprobs is not None and params.max_tokens != 0
+        later = msgspec.structs.replace(params, prompt_logprobs=None) if scored_once else params
         requests = [
             Request(next(self._ids), tokens, later if index else params, stop_ids, index, priority, salt, grammar)
             for index in range(params.n)

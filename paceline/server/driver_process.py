@@ -18,6 +18,7 @@ import zmq
 from paceline.cluster.driver import Driver
 from paceline.config import EngineConfig
 from paceline.errors import EngineError
+from paceline.imports import quick_imports
 from paceline.protocol import decoder, encode
 from paceline.server.messages import Commands, Failed, Report, Setup, Started
 
@@ -40,7 +41,8 @@ def main(address: str, log_prefix: str) -> None:
         try:
             with ExitStack() as stack:
                 try:
-                    driver = stack.enter_context(closing(Driver(config, offline=False)))
+                    with quick_imports():
+                        driver = stack.enter_context(closing(Driver(config, offline=False)))
                     _outlast_signals()  # Ray has put in handlers of its own
                     _drive(driver, link)
                 finally:

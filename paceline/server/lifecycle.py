@@ -17,6 +17,7 @@ import uvloop
 
 from paceline.frontend.intake import Intake
 from paceline.frontend.tokenizer import Tokenizer
+from paceline.imports import quick_imports
 from paceline.pretrained import token_table
 from paceline.server.app import App
 from paceline.server.config import ServerConfig
@@ -98,6 +99,7 @@ class _Server:
             await _end(followers)
 
 
+@quick_imports()
 def _load_tokenizer(config: ServerConfig) -> Tokenizer | None:
     from paceline.worker.checkpoint import read_model
 

@@ -15,6 +15,7 @@ from paceline.worker.kernels.triton_products import Tiling, matrix_product, vect
 
 # From small to large. Each has a compute unit to itself, and fills its shared memory with tiles on their way.
 _TILINGS = (
+    Tiling(8, Tile(16, 512, 4, 6)),
     Tiling(16, Tile(16, 512, 4, 6)),
     Tiling(32, Tile(16, 256, 4, 8)),
     Tiling(16, Tile(64, 128, 4, 8)),
@@ -81,14 +82,16 @@ def choose_tile(launch: Launcher, num_tokens: int, layer: Linear, input_bytes: i
 
 
 def _vector_tile(launch: Launcher, layer: Linear) -> Tile:
-    height, depth = layer.weight.shape
+    depth, quantized = layer.weight.shape[1], layer.scales is not None
     if depth <= 1024:
-        return Tile(4, 1024, 2, 1)
-    if layer.scales is not None:
-        return Tile(8, 2048, 8, 1)
-    if depth <= 2048 or height <= depth:
-        return Tile(4, 2048, 4, 1)
-    return Tile(2, 2048, 8, 1)
+        rows, columns, threads = 8, 1024, 128
+    elif depth <= 3072:
+        rows, columns, threads = 4, 2048, 128
+    elif depth <= 8192:
+        rows, columns, threads = 8 if quantized else 4, 2048, 256
+    else:
+        rows, columns, threads = 4, 2048 if quantized else 4096, 256
+    return Tile(rows, columns, threads // max(32, launch.architecture.wave_size), 1)
 
 
 def _shaped_tile(launch: Launcher, num_tokens: int, layer: Linear) -> Tiling | None:
