@@ -22,6 +22,7 @@ class Workload(NamedTuple):
     output_tokens: tuple[int, int]
     sampling: dict[str, float]
     repeats: int
+    first_prompt_tokens: int = 0  # if set, in place of the range
 
 
 GREEDY = {"temperature": 0.0}
@@ -33,14 +34,17 @@ WORKLOADS = {
     "sampled": Workload(256, (32, 32), (256, 256), NUCLEUS, 3),
     "prefill": Workload(8, (8000, 8000), (1, 1), GREEDY, 3),
 }
+OUTLIER = Workload(32, (256, 256), (256, 256), GREEDY, 2, first_prompt_tokens=30000)  # --set max_model_len=32768
 
 
 def workload_named(name: str) -> Workload:
     """Also makes "batch12" and the like: batch32 with another number of requests."""
+    if name == "outlier":
+        return OUTLIER
     if name not in WORKLOADS and name.removeprefix("batch").isdecimal():
         return WORKLOADS["batch32"]._replace(num_requests=int(name.removeprefix("batch")))
     if name not in WORKLOADS:
-        raise SystemExit(f"unknown workload {name!r}; there are {', '.join(WORKLOADS)} and batchN")
+        raise SystemExit(f"unknown workload {name!r}; there are {', '.join(WORKLOADS)}, outlier and batchN")
     return WORKLOADS[name]
 
 
@@ -60,6 +64,7 @@ def requests(engine: ModuleType, workload: Workload) -> tuple[list[dict[str, lis
     lengths, prompts, params = random.Random(0), [], []
     for _ in range(workload.num_requests):
         num_in, num_out = lengths.randint(*workload.prompt_tokens), lengths.randint(*workload.output_tokens)
+        num_in = num_in if prompts else workload.first_prompt_tokens or num_in
         prompts.append({"prompt_token_ids": random.choices(range(10, 10000), k=num_in)})
         params.append(engine.SamplingParams(max_tokens=num_out, ignore_eos=True, detokenize=False, **workload.sampling))
     return prompts, params

@@ -1,6 +1,7 @@
 """Times one request at a time with and without prompt-lookup speculation. It needs real weights: random ones loop."""
 
 import json
+import statistics
 import time
 
 from paceline import LLM, SamplingParams
@@ -23,23 +24,23 @@ PROSE = (
     "islands, and in summer the quay is crowded with walkers who have come to see the cliffs and the seabirds."
 )
 TASKS = {
-    "copy or edit": [
-        f"Repeat this code exactly:\n\n{CODE}",
-        f"Rename the function to read_scores, and change nothing else:\n\n{CODE}",
-        f"Repeat this text word for word:\n\n{PROSE}",
-    ],
-    "ordinary": [
-        "Why is the sky blue?",
-        "Write a short story about a lighthouse keeper.",
-        "What should I think about before I adopt a dog?",
-    ],
+    "copy prose": f"Repeat this text word for word:\n\n{PROSE}",
+    "edit code": f"Rename the function to read_scores, and change nothing else:\n\n{CODE}",
+    "copy code": f"Repeat this code exactly:\n\n{CODE}",  # SmolLM2 goes on to explain it
+    "question": "Why is the sky blue?",
+    "story": "Write a short story about a lighthouse keeper.",
+    "advice": "What should I think about before I adopt a dog?",
 }
 
 
-def tokens_per_s(llm: LLM, questions: list[str]) -> float:
-    start, params = time.perf_counter(), SamplingParams(temperature=0, max_tokens=256)
-    results = [llm.chat([{"role": "user", "content": each}], params, use_tqdm=False)[0] for each in questions]
-    return sum(len(result.outputs[0].token_ids) for result in results) / (time.perf_counter() - start)
+def tokens_per_s(llm: LLM, question: str) -> float:
+    """The median of five replies in a row, each of which also pays for the empty steps after the one before."""
+    rates = []
+    for _ in range(5):
+        start, params = time.perf_counter(), SamplingParams(temperature=0, max_tokens=256)
+        (result,) = llm.chat([{"role": "user", "content": question}], params, use_tqdm=False)
+        rates.append(len(result.outputs[0].token_ids) / (time.perf_counter() - start))
+    return statistics.median(rates)
 
 
 def load(**settings: object) -> LLM:
@@ -47,9 +48,9 @@ def load(**settings: object) -> LLM:
 
 
 def compare(plain: LLM, speculative: LLM) -> None:
-    for task, questions in TASKS.items():
+    for task, question in TASKS.items():
         before = speculative.stats()
-        rates = [sorted(tokens_per_s(llm, questions) for _ in range(3))[1] for llm in (plain, speculative)]
+        rates = [tokens_per_s(llm, question) for llm in (plain, speculative)]
         drafted, accepted = (
             speculative.stats()[key] - before[key] for key in ("draft_tokens", "accepted_draft_tokens")
         )

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import jsonschema
 import pytest
 import torch
 import transformers
@@ -70,6 +71,17 @@ def test_the_timed_path_agrees_with_transformers(qwen, lengths, max_tokens):
     judge.check(results[:: max(1, len(results) // 32)])
 
 
+def test_an_unscored_long_prompt_is_continued_as_a_scored_one(qwen):
+    """Without prompt logprobs, only the last token passes through the end of the last layer."""
+    llm, judge = qwen
+    prompts = random_prompts(3000, 1500, 2900, vocab_size=150000, seed=9)
+    results = llm.generate(prompts, SamplingParams(seed=1, max_tokens=1, logprobs=20), use_tqdm=False)
+    for result in results:
+        truth = reference_logprobs(judge.models[0], result)[-1]
+        errors = [abs(entry.logprob - float(truth[token])) for token, entry in result.outputs[0].logprobs[0].items()]
+        assert max(errors) < 0.1
+
+
 def test_no_step_synchronises_with_the_host(qwen):
     llm, _ = qwen
     params = SamplingParams(
@@ -102,3 +114,22 @@ def test_a_real_checkpoint_on_ray_agrees_with_transformers(num_ranks, monkeypatc
     assert stats["steps"] > 2 * stats["plans"]
     assert stats["compiles_after_warmup"] == stats["restarts"] == 0
     Judge(SMOLLM).check(results)
+
+
+def test_a_grammar_holds_beside_speculation_and_fp8():
+    schema = {"type": "array", "items": {"enum": ["red", "green", "blue"]}, "minItems": 4, "maxItems": 4}
+    settings = {"quantization": "fp8", "kv_cache_dtype": "fp8", "speculative_config": {"num_speculative_tokens": 4}}
+    prompts = ["Four colours, as JSON:", "one two three " * 20 + "one"]
+    params = [
+        SamplingParams(seed=1, max_tokens=150, structured_outputs={"json": schema}),
+        SamplingParams(temperature=0, max_tokens=150),
+    ]
+    with LLM(SMOLLM, max_num_seqs=4, max_model_len=512, max_num_batched_tokens=32, **settings) as llm:
+        llm.generate(prompts, params, use_tqdm=False)  # which compiles the grammar, so that the rows start together
+        guided, free = (result.outputs[0] for result in llm.generate(prompts, params, use_tqdm=False))
+        stats, description = llm.stats(), llm._driver.info.description
+    jsonschema.validate(json.loads(guided.text), schema)
+    assert free.text.startswith(" two three" + " one two three" * 20)
+    assert " graphs" in description
+    assert stats["accepted_draft_tokens"] > 0 and stats["prefix_hit_tokens"] > 0
+    assert stats["compiles_after_warmup"] == stats["restarts"] == 0

@@ -7,7 +7,7 @@ import transformers
 from safetensors.torch import load_file
 
 from paceline import LLM, SamplingParams
-from tests.checkpoints import GPT2, SMOLLM, TINY, assert_agrees, random_prompts, save_tiny
+from tests.checkpoints import GPT2, SMOLLM, TINY, assert_agrees, own_logprobs, random_prompts, save_tiny
 
 SCORED = SamplingParams(temperature=0, max_tokens=12, logprobs=0, prompt_logprobs=0)
 CPU = {"device": "cpu", "skip_tokenizer_init": True, "max_num_seqs": 4}
@@ -15,8 +15,14 @@ CPU = {"device": "cpu", "skip_tokenizer_init": True, "max_num_seqs": 4}
 
 def check(folder, model, lengths=(37, 9, 20), **settings):
     with LLM(folder, **CPU | settings) as llm:
-        for result in llm.generate(random_prompts(*lengths), SCORED, use_tqdm=False):
+        prompts = random_prompts(*lengths)
+        # Unless it is scored, most of a prompt skips the end of the last layer.
+        firsts = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=1, logprobs=0), use_tqdm=False)
+        for first, result in zip(firsts, llm.generate(prompts, SCORED, use_tqdm=False), strict=True):
             assert_agrees(model, result)
+            assert first.outputs[0].token_ids == result.outputs[0].token_ids[:1]
+            expected = float(own_logprobs(result)[len(first.prompt_token_ids) - 1])
+            assert first.outputs[0].cumulative_logprob == pytest.approx(expected, abs=2e-4)
         return llm.stats()
 
 

@@ -72,7 +72,8 @@ class Graphs:
             logger.warning("graph capture failed, so every rank runs eagerly, which is slower (%s)", problems[0])
             self._graphs.clear()
 
-    def forward(self, shape: Shape) -> None:
+    def forward(self, shape: Shape, num_samples: int | None = None) -> None:
+        """Takes the arguments of `Stepper.forward`. A graph finishes every token, so that it serves every plan."""
         if shape.has_prefills:
             key = self._mixed_shape(_round_up(shape.num_tokens, self._mixed_tokens))
         else:
@@ -81,7 +82,7 @@ class Graphs:
         if graph := self._graphs.get(key):
             graph.replay()
         else:
-            self._stepper.forward(shape)
+            self._stepper.forward(shape, num_samples)
 
     def finish(self, num_rows: int, tokens_per_row: int) -> None:
         if graph := self._graphs.get((_round_up(num_rows, self._rows[tokens_per_row]), tokens_per_row)):

@@ -109,7 +109,8 @@ class Runner:
         end = _Mark(self._stream)
         for step in range(plan.num_steps):
             start = end if self._stream else _Mark(None)
-            self._graphs.forward(later_shape if step else first_shape)
+            shape = later_shape if step else first_shape
+            self._graphs.forward(shape, num_rows if shape.has_prefills and not plan.scorings else None)
             self._graphs.finish(num_rows, width)
             results = stepper.scratch.results(num_rows, width).to("cpu", non_blocking=True, copy=True)
             sample_scores = []

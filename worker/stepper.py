@@ -75,12 +75,13 @@ class Stepper:
             for _ in range(self._num_layers)
         ]
 
-    def forward(self, shape: Shape) -> None:
-        """Derives the batch from the tables and runs the model over it."""
+    def forward(self, shape: Shape, num_samples: int | None = None) -> None:
+        """Derives the batch from the tables and runs the model, to its end only for the samples if given."""
         if shape.tokens_per_row > 1 and (speculation := self._config.speculative_config):
             self._kernels.draft(self.tables, self.scratch, shape.num_tokens // shape.tokens_per_row, speculation)
         self._kernels.prepare(self.tables, self.scratch, shape, self._config.block_size)
-        self.model.forward(self.scratch.batch, shape, self._caches, self.hidden[: shape.num_tokens])
+        wanted = None if num_samples is None else self.scratch.sample_tokens[:num_samples]
+        self.model.forward(self.scratch.batch, shape, self._caches, self.hidden[: shape.num_tokens], wanted)
 
     def run_every_size(self) -> None:
         """Inert steps that launch every variant which a step can: variants change only at a power of two."""
@@ -90,8 +91,8 @@ class Stepper:
             self.forward(Shape(size, rows, True, decode_contexts=(1,) * rows, prefills=(Prefill(0, 1, 0),)))
             if size < 2 * self._config.num_slots:
                 self.finish(rows, 1)
-        if (width := 1 + self._config.num_draft_tokens) > 1:
-            self.forward(Shape(width, width, tokens_per_row=width, decode_contexts=(1,) * width))
+        width = 1 + self._config.num_draft_tokens
+        self.forward(Shape(width, width, tokens_per_row=width, decode_contexts=(1,) * width), num_samples=1)
 
     def finish(self, num_rows: int, tokens_per_row: int) -> None:
         """Draws the next tokens and advances the tables."""

@@ -9,7 +9,7 @@ from paceline.worker.collectives import Collectives
 from paceline.worker.kernels import Kernels
 from paceline.worker.kernels.operands import Experts, Linear, Norm
 from paceline.worker.models.spec import ModelSpec
-from paceline.worker.models.weights import Weights
+from paceline.worker.models.weights import Layer, Weights
 
 
 class Decoder:
@@ -32,8 +32,11 @@ class Decoder:
         # Rounded to the model's type, as transformers does.
         self._embedding_scale = torch.tensor(spec.embedding_scale, dtype=weights.embedding.dtype, device="cpu").item()
 
-    def forward(self, batch: Batch, shape: Shape, caches: list[Tensor], hidden: Tensor) -> None:
-        """Stores the step's KV, and leaves the residual stream in `hidden`, [tokens, hidden_size]."""
+    def forward(self, batch: Batch, shape: Shape, caches: list[Tensor], hidden: Tensor, wanted: Tensor | None) -> None:
+        """Stores the step's KV, and leaves the residual stream in `hidden`, [tokens, hidden_size].
+
+        If only some tokens are `wanted`, the others leave the last layer once their KV is stored.
+        """
         kernels, attention, norm_first = self._kernels, self._attention, not self._spec.norm_after
         qkv = attention.qkv[: shape.num_tokens]
         attention.begin_step(shape)
@@ -43,13 +46,12 @@ class Decoder:
             kernels.linear(hidden, layer.qkv, norm=layer.attention_norm if norm_first else None, out=qkv)
             kernels.rotate_and_store(qkv, attention.heads, layer.query_norm, layer.key_norm, rotations, batch, cache)
             attended = attention(cache, batch, shape, window)
-            self._add(hidden, attended, layer.output, layer.output_norm, layer.attention_norm)
-            if isinstance(layer.mlp, Experts):
-                self._add_experts(hidden, layer.mlp, layer.mlp_norm)
-                self._collectives.all_reduce(hidden)
+            if wanted is None or layer is not self._weights.layers[-1]:
+                self._finish_layer(layer, hidden, attended)
             else:
-                inner = kernels.linear(hidden, layer.mlp.up, norm=layer.mlp_norm if norm_first else None)
-                self._add(hidden, inner, layer.mlp.down, layer.mlp.down_norm, layer.mlp_norm)
+                kept = hidden.index_select(0, wanted)
+                self._finish_layer(layer, kept, attended.index_select(0, wanted))
+                hidden.index_copy_(0, wanted.long(), kept)
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
         """Fills `out`, [rows, padded vocabulary], alike on every rank."""
@@ -79,6 +81,15 @@ class Decoder:
             self._kernels.linear(embedded, weights.project_in, out=hidden)
         if weights.positions is not None:
             hidden += weights.positions.index_select(0, batch.positions[: len(hidden)])
+
+    def _finish_layer(self, layer: Layer, hidden: Tensor, attended: Tensor) -> None:
+        self._add(hidden, attended, layer.output, layer.output_norm, layer.attention_norm)
+        if isinstance(layer.mlp, Experts):
+            self._add_experts(hidden, layer.mlp, layer.mlp_norm)
+            self._collectives.all_reduce(hidden)
+        else:
+            inner = self._kernels.linear(hidden, layer.mlp.up, norm=None if self._spec.norm_after else layer.mlp_norm)
+            self._add(hidden, inner, layer.mlp.down, layer.mlp.down_norm, layer.mlp_norm)
 
     def _add(
         self, hidden: Tensor, inputs: Tensor, linear: Linear, product_norm: Norm | None, norm: Norm | None
