@@ -1,5 +1,6 @@
 """The offline API, with vLLM's names."""
 
+import math
 import os
 import threading
 import weakref
@@ -61,7 +62,9 @@ class LLM:
         generations = self._prepare(listed_prompts(prompts), sampling_params or SamplingParams(), priority)
         results: dict[Generation, RequestOutput] = {}
         progress = tqdm(total=len(generations), desc="Generating", unit="prompt", disable=not use_tqdm)
-        with progress, self._running(generations) as inbox:
+        # The replies that may be longest start first, or the batch would end with them alone.
+        queue = sorted(generations, key=lambda each: -(each.requests[0].params.max_tokens or math.inf))
+        with progress, self._running(queue) as inbox:
             while len(results) < len(generations):
                 with self._engine():
                     for generation in self._advance(inbox):

@@ -119,7 +119,8 @@ def test_a_real_checkpoint_on_ray_agrees_with_transformers(num_ranks, monkeypatc
 def test_a_grammar_holds_beside_speculation_and_fp8():
     schema = {"type": "array", "items": {"enum": ["red", "green", "blue"]}, "minItems": 4, "maxItems": 4}
     settings = {"quantization": "fp8", "kv_cache_dtype": "fp8", "speculative_config": {"num_speculative_tokens": 4}}
-    prompts = ["Four colours, as JSON:", "one two three " * 20 + "one"]
+    week = " Monday, Tuesday, Wednesday, Thursday, Friday."
+    prompts = ["Four colours, as JSON:", week * 6]
     params = [
         SamplingParams(seed=1, max_tokens=150, structured_outputs={"json": schema}),
         SamplingParams(temperature=0, max_tokens=150),
@@ -129,7 +130,7 @@ def test_a_grammar_holds_beside_speculation_and_fp8():
         guided, free = (result.outputs[0] for result in llm.generate(prompts, params, use_tqdm=False))
         stats, description = llm.stats(), llm._driver.info.description
     jsonschema.validate(json.loads(guided.text), schema)
-    assert free.text.startswith(" two three" + " one two three" * 20)
+    assert free.text.startswith(week * 5)
     assert " graphs" in description
     assert stats["accepted_draft_tokens"] > 0 and stats["prefix_hit_tokens"] > 0
     assert stats["compiles_after_warmup"] == stats["restarts"] == 0

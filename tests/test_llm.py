@@ -234,3 +234,11 @@ def test_the_generate_command():
     assert "sdpa decode and sdpa prefill (Triton compiles no CPU code)" in done.stderr
     failed = subprocess.run([*command, "--top-p", "2"], capture_output=True, text=True)
     assert (failed.returncode, failed.stderr) == (1, "paceline: error: top_p must be a number in (0, 1], not 2.0\n")
+
+
+def test_the_longest_replies_start_first(tiny):
+    params = [SamplingParams(max_tokens=count, ignore_eos=True) for count in (10, 10, 10, 30)]
+    with LLM(tiny()[0], max_num_seqs=2, num_scheduler_steps=1, **CPU) as llm:
+        results = llm.generate(random_prompts(5, 5, 5, 5), params, use_tqdm=False)
+        assert llm.stats()["steps"] < 35  # in the order given, 40 or more
+    assert [len(result.outputs[0].token_ids) for result in results] == [10, 10, 10, 30]

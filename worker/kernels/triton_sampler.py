@@ -1,7 +1,7 @@
 """Sampling without a sort. It draws the same token as `torch_sampler`.
 
 A first kernel adjusts the logits tile by tile, and keeps each tile's best token after noise. A second takes the best
-of these. Only rows with a filter go on: they pass over their scores again until the best token passes the filter.
+of these. Only rows with a filter go on: they take the best token above a rising floor, until one passes.
 """
 
 import torch
@@ -197,28 +197,49 @@ def _load_chunk(scores_ptr: tl.tensor, ids: tl.tensor, SIZE: tl.constexpr) -> tl
 
 
 @triton.jit
-def _sweep(
+def _passes(scores: tl.tensor, floor: tl.tensor, INCLUSIVE: tl.constexpr) -> tl.tensor:
+    return scores >= floor if INCLUSIVE else scores > floor
+
+
+@triton.jit
+def _mass_above(
     scores_ptr: tl.tensor,
     floor: tl.tensor,
     peak: tl.tensor,
+    INCLUSIVE: tl.constexpr,
+    SIZE: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> tl.tensor:
+    mass = tl.zeros([CHUNK], tl.float32)
+    for start in range(0, SIZE, 4 * CHUNK):
+        for part in tl.static_range(4):  # so that several loads are under way at once
+            scores = _load_chunk(scores_ptr, start + part * CHUNK + tl.arange(0, CHUNK), SIZE)
+            mass += tl.where(_passes(scores, floor, INCLUSIVE), tl.exp(scores - peak), 0.0)
+    return tl.sum(mass)
+
+
+@triton.jit
+def _best_above(
+    scores_ptr: tl.tensor,
+    keys: tl.tensor,  # for each tile, the best key above an earlier floor, and -inf if it has none above this one
+    tokens: tl.tensor,  # which have those keys
+    floor: tl.tensor,
     key: tl.tensor,
     second_key: tl.tensor,
     INCLUSIVE: tl.constexpr,
     PTX: tl.constexpr,
-    SIZE: tl.constexpr,
-    CHUNK: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Of the scores above `floor`: their mass, and the token that is best after noise."""
-    mass, best, best_ids = tl.zeros([CHUNK], tl.float32), tl.full([CHUNK], -_INF, tl.float32), tl.arange(0, CHUNK)
-    upcoming = _load_chunk(scores_ptr, tl.arange(0, CHUNK), SIZE)
-    for start in range(0, SIZE, CHUNK):
-        ids = start + tl.arange(0, CHUNK)
-        scores = tl.where(upcoming >= floor if INCLUSIVE else upcoming > floor, upcoming, -_INF)
-        upcoming = _load_chunk(scores_ptr, ids + CHUNK, SIZE)
-        mass += tl.exp(scores - peak)
-        keys = scores + _gumbel(ids, key, second_key, PTX)
-        best, best_ids = tl.maximum(best, keys), tl.where(keys > best, ids, best_ids)
-    return tl.sum(mass), _best(best, best_ids)[1]
+    TILE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns the token, and the tiles' keys and tokens. A tile is read again only if it leads with a token below."""
+    best, token = _best(keys, tokens)
+    while (best > -_INF) & ~_passes(tl.load(scores_ptr + token), floor, INCLUSIVE):
+        ids, is_read = token // TILE * TILE + tl.arange(0, TILE), tokens == token
+        scores = tl.load(scores_ptr + tl.multiple_of(ids, TILE))
+        scores = tl.where(_passes(scores, floor, INCLUSIVE), scores + _gumbel(ids, key, second_key, PTX), -_INF)
+        best, token = _best(scores, ids)
+        keys, tokens = tl.where(is_read, best, keys), tl.where(is_read, token, tokens)
+        best, token = _best(keys, tokens)
+    return token, keys, tokens
 
 
 @triton.jit
@@ -282,8 +303,9 @@ def _draw(
         return
     tiles = tl.arange(0, TILES_WIDTH)
     summaries, present = summaries_ptr + (index * TILES + tiles) * 4, tiles < TILES
-    tile_tokens = tl.load(summaries + 1, mask=present, other=1 << 24).to(tl.int32)
-    token = _best(tl.load(summaries, mask=present, other=-_INF), tile_tokens)[1]
+    keys = tl.load(summaries, mask=present, other=-_INF)
+    tokens = tl.load(summaries + 1, mask=present, other=1 << 24).to(tl.int32)
+    token = _best(keys, tokens)[1]
     if filtered:
         SIZE: tl.constexpr = TILES * TILE
         scores_ptr += index * SIZE
@@ -296,14 +318,19 @@ def _draw(
         if top_k > 0:
             floor = tl.maximum(floor, _kth_highest(scores_ptr, top_k, peak, SIZE, CHUNK))
         if floor > -_INF:
-            total, token = _sweep(scores_ptr, floor, peak, key, second_key, True, PTX, SIZE, CHUNK)
+            keys = tl.where(peaks >= floor, keys, -_INF)
+            token, keys, tokens = _best_above(scores_ptr, keys, tokens, floor, key, second_key, True, PTX, TILE)
+            if top_p < 1:
+                total = _mass_above(scores_ptr, floor, peak, True, SIZE, CHUNK)
         # A token is in the nucleus if the mass above it is under p. If not, the winner is among those above.
         doubtful = top_p < 1
         while doubtful:
             score = tl.load(scores_ptr + token)
             doubtful = total - tl.exp(score - peak) >= top_p * total  # else not even all the others could reach p
             if doubtful:
-                mass, better = _sweep(scores_ptr, score, peak, key, second_key, False, PTX, SIZE, CHUNK)
+                mass = _mass_above(scores_ptr, score, peak, False, SIZE, CHUNK)
                 doubtful = (mass >= top_p * total) & (mass > 0)
-                token = tl.where(doubtful, better, token)
+            if doubtful:
+                keys = tl.where(peaks > score, keys, -_INF)
+                token, keys, tokens = _best_above(scores_ptr, keys, tokens, score, key, second_key, False, PTX, TILE)
     tl.store(sampled_ptr + index, token)
