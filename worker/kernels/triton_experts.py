@@ -83,6 +83,8 @@ def _multiply(
     # Most experts should fit into one tile of pairs, so that their weights are read once.
     rows = min((rows for rows in tiles if 1.25 * num_pairs <= rows * num_experts), default=max(tiles))
     tile, group = tiles[rows], scale_group(weights, scales)
+    if group:  # scales by blocks need a second set of sums
+        tile = tile._replace(rows=min(tile.rows, 128))
     most_tiles = min(num_pairs, (num_pairs + num_experts * (rows - 1)) // rows)
     out = inputs.new_empty((num_pairs, height // 2 if gate else height))
     launch(
