@@ -82,7 +82,7 @@ def test_outputs_do_not_depend_on_the_schedule(tiny, expected, settings, exercis
 @pytest.mark.parametrize("settings", [{}, {"enforce_eager": True}, {"speculative_config": SPECULATION}])
 def test_the_gpu_yields_what_the_cpu_does(tiny, expected, settings):
     """Nine rows and these lengths fill no bucket, so every graph runs padded."""
-    tight = {"device": "cuda", "dtype": "float32", "max_num_batched_tokens": 70, "num_gpu_blocks_override": 14}
+    tight = {"device": "cuda", "dtype": "float32", "max_num_batched_tokens": 70, "num_gpu_blocks_override": 9}
     with LLM(tiny()[0], num_scheduler_steps=8, **PLAIN | tight | settings) as llm:
         assert_same(llm.generate(PROMPTS, PARAMS, use_tqdm=False), expected)
         stats = llm.stats()
