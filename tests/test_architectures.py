@@ -101,6 +101,7 @@ def with_tiles(entry, limit):
     """This device's entry with another's tiles. Only the interpreter's float32 is precise enough for the margin."""
     own = launcher().architecture
     tiles = {name: tile_for(getattr(entry, name), limit, torch.uint8) for name in ("decode_tiles", "prefill_tiles")}
+    own = replace(own, few_rows_decode_tiles={})
     return replace(own, **{name: {1024: tile._replace(waves_per_eu=0)} for name, tile in tiles.items()})
 
 

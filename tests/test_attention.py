@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from paceline.attention.architectures import Tile
 from paceline.attention.batch import Heads
 from paceline.attention.dispatch import Attention
 from paceline.worker import fp8
@@ -82,6 +83,13 @@ def test_a_long_context_is_split_and_short_ones_are_not(dtype):
     (token, first, count, _), unused = state.batch.merges[:2].tolist()
     assert (token, first, unused[2]) == (0, 0, 0)
     assert count >= 8
+
+
+@pytest.mark.parametrize("num_rows", [2, 20])
+def test_few_rows_and_many_with_a_tile_each(num_rows):
+    tiles = {"decode_tiles": {1024: Tile(16, 32, 2, 1)}, "few_rows_decode_tiles": {1024: Tile(16, 128, 4, 1)}}
+    architecture, rows = replace(launcher().architecture, **tiles), [row(400), *map(row, range(num_rows - 1))]
+    check_attention("triton", Heads(2, 1, 64, 0.125), torch.float32, 150, rows, architecture)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -3,8 +3,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+from paceline.attention.architectures import ARCHITECTURES
 from paceline.attention.batch import Heads
-from paceline.worker.kernels import Kernels, triton_linear
+from paceline.attention.launcher import Launcher
+from paceline.worker.kernels import Kernels, triton_linear, triton_products
 from paceline.worker.kernels.operands import Linear, Norm
 from tests.device_state import BLOCK_SIZE, DEVICE, DTYPES, State, assert_close, launcher, row
 
@@ -48,6 +50,34 @@ def test_linear(draw, num_rows, activation, gated, biased, norm, accumulate):
     assert (triton_linear.choose_tile(launch, num_rows, layer, 4) is None) == (num_rows > 32)
     actual = Kernels(launch).linear(inputs, layer, norm, outs[0], accumulate)
     assert_close(actual, TORCH.linear(inputs, layer, norm, outs[1], accumulate))
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="the tiles are sized for 16 bits and for Hopper's shared memory")
+@pytest.mark.parametrize("dtype", [torch.float32])
+@pytest.mark.parametrize("tiling", dict.fromkeys([*triton_linear._TILINGS, *triton_linear._CROWDED_TILINGS.values()]))
+def test_each_tiling_of_a_product(draw, tiling):
+    inputs, layer = draw(tiling.tokens + 3, 600), Linear(draw(tiling.tile.rows + 6, 600) / 25)
+    out = draw(len(inputs), layer.num_outputs)
+    expected = TORCH.linear(inputs, layer, None, out.clone(), True)
+    triton_products.matrix_product(launcher(), tiling, inputs, None, layer, out, True)
+    assert_close(out, expected)
+
+
+@pytest.mark.parametrize(
+    ("num_tokens", "shape", "gated", "expected"),
+    [
+        (32, (1024, 3072), False, (16, 16)),
+        (200, (4096, 1024), False, (64, 128)),
+        (200, (4096, 4096), False, None),
+        (100, (28672, 4096), True, (128, 128)),
+        (200, (28672, 4096), True, None),
+        (300, (1024, 1024), False, None),
+    ],
+)
+def test_hopper_fills_its_compute_units_once_and_leaves_long_products_to_the_blas(num_tokens, shape, gated, expected):
+    layer = Linear(torch.empty(shape, dtype=torch.bfloat16, device="meta"), None, "silu" if gated else None, gated)
+    choice = triton_linear.choose_tile(Launcher(ARCHITECTURES["sm90"], 132), num_tokens, layer, 2)
+    assert (choice and (choice.tokens, choice.tile.rows)) == expected
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -105,7 +105,7 @@ class Tables:
 
     def _record(self, admission: Admission) -> np.ndarray:
         params = admission.params
-        fields = {
+        fields: dict[int, float] = {
             Field.COMPUTED: admission.computed,
             Field.LENGTH: len(admission.tokens),
             Field.STATUS: RUNNING,

@@ -99,16 +99,26 @@ def _shaped_tile(launch: Launcher, num_tokens: int, layer: Linear) -> Tiling | N
     (height, depth), quantized = layer.weight.shape, layer.scales is not None
     # Scales by blocks need a second set of sums, for which the largest tile leaves no registers.
     most_tokens = min(max(16, num_tokens), 128 if scale_group(layer.weight, layer.scales) else 256)
-    choice, crowded = _CROWDED_TILINGS[most_tokens], True
-    for each in _TILINGS:
-        usable = each.tokens <= most_tokens and (each.tile.rows > 16 or not quantized)
-        if usable and cdiv(num_tokens, each.tokens) * cdiv(height, each.tile.rows) <= launch.num_compute_units:
-            choice, crowded = each, False
-            break
-    if num_tokens > 64 and not quantized:
-        # The vendor's BLAS is better at sheer arithmetic, which a folded activation makes up for only at first.
-        long = crowded or (depth >= 2048 and choice.tokens * choice.tile.rows >= 64 * 64)
-        if long if layer.activation is None else crowded and num_tokens > 128:
-            return None
+    fitting = [
+        each
+        for each in _TILINGS
+        if each.tokens <= most_tokens
+        and (each.tile.rows > 16 or not quantized)
+        and cdiv(num_tokens, each.tokens) * cdiv(height, each.tile.rows) <= launch.num_compute_units
+    ]
+    if not quantized and _blas_is_faster(num_tokens, layer, fitting):
+        return None
+    choice = fitting[0] if fitting else _CROWDED_TILINGS[most_tokens]
     columns = min(choice.tile.columns, max(64, next_power_of_2(depth + 1) // 8))  # at least four rounds, to overlap
     return choice._replace(tile=choice.tile._replace(columns=columns))
+
+
+def _blas_is_faster(num_tokens: int, layer: Linear, fitting: list[Tiling]) -> bool:
+    """It is better at sheer arithmetic, which a folded activation makes up for only at first."""
+    if num_tokens <= 64:
+        return False
+    if layer.weight.itemsize > 2:  # float32 has no matrix instructions of its precision
+        return True
+    if layer.activation is not None:
+        return not fitting and num_tokens > 128
+    return not fitting or (layer.weight.shape[1] >= 2048 and fitting[0].tokens * fitting[0].tile.rows >= 64 * 64)
