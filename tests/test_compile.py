@@ -56,7 +56,7 @@ def test_every_kernel_compiles_fits_and_spills_nothing(chip, shared_children, ca
 def test_float32_fits_into_shared_memory(chip, compiler):
     reports = compiler.report(ARCHITECTURES[chip], torch.float32)
     words = {word for each in reports if each.kernel == "decode_spans" for word in each.variant.split()}
-    assert words >= {"SIZE=64", "SIZE=128", "SIZE=256"}
+    assert {word for word in words if word.startswith("SIZE=")} == {"SIZE=64", "SIZE=128", "SIZE=256"}
     assert [each for each in reports if each.violations] == []
 
 
@@ -79,7 +79,7 @@ def test_each_kind_of_violation_is_caught(decode):
     assert decode().violations == []
     assert "spills" in decode(TILE=64, options={"num_warps": 2}).violations[0]
     assert "shared memory" in decode(replace(RADEON, shared_bytes=1024)).violations[0]
-    assert "multiplies matrices without wmma" in decode(replace(RADEON, name="gfx1030"), ROWS=4).violations
+    assert decode(replace(RADEON, name="gfx1030"), ROWS=4, TILE=16).violations == ["multiplies matrices without wmma"]
     assert "does not compile" in decode(TILE=24).violations[0]
 
 
