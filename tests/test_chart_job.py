@@ -19,11 +19,13 @@ NAME = 'it\'s "small" $HOME'
 
 
 @needs_helm
-def test_the_rendered_job_starts_before_its_workers_serves_and_drains(tmp_path):
+def test_the_rendered_job_starts_before_its_workers_serves_from_two_stages_and_drains(tmp_path):
     (port,) = free_ports(1)
     manifests = render(
         model=str(Path(try_to_load_from_cache("HuggingFaceTB/SmolLM2-135M-Instruct", "config.json")).parent),
-        settings={"served_model_name": NAME, "max_model_len": 128},
+        pipelineParallelSize=2,
+        gpusPerNode=1,
+        settings={"served_model_name": NAME, "max_model_len": 128, "pipeline_layer_partition": [12, 18]},
         apiKey={"value": "a-key"},
         cache={"mountPath": str(tmp_path)},
         service={"port": port},
@@ -51,7 +53,10 @@ def test_the_rendered_job_starts_before_its_workers_serves_and_drains(tmp_path):
             run(lifecycle_of(head, "postStart")).check_returncode()
         wait_until(lambda: log.exists() and "Listening" in log.read_text(), "the server to listen")
         assert "still loading" in run(probe_of(job)).stderr
-        cluster.add_node(env=variables(worker, secret))
+        cpus_for_gpus = int(workers_of(job)["rayStartParams"]["num-gpus"])
+        pods = [
+            cluster.add_node(cpus_for_gpus, env=variables(worker, secret)) for _ in range(workers_of(job)["replicas"])
+        ]
 
         test_pod = manifests["Pod"]
         command = [sys.executable, *test_pod["spec"]["containers"][0]["command"][1:]]
@@ -64,6 +69,7 @@ def test_the_rendered_job_starts_before_its_workers_serves_and_drains(tmp_path):
             assert "Paris" in helm_test.stdout.read(), log.read_text()
         run(probe_of(job)).check_returncode()
         assert as_operator("GET")["status"] == "RUNNING"
+        assert [sum(each.name().startswith("ray::Rank") for each in pod.processes()) for pod in pods] == [1, 1]
 
         request = {"model": NAME, "prompt": "Once", "max_tokens": 40, "ignore_eos": True, "stream": True}
         assert httpx.post(f"{url}/v1/completions", json=request).status_code == 401
