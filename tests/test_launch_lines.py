@@ -21,6 +21,10 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 ORIGINS = ["https://a.example", "http://localhost:3000"]
 
 
+def lookups(shortest, longest):
+    return SpeculativeConfig(prompt_lookup_min=shortest, prompt_lookup_max=longest)
+
+
 @pytest.fixture
 def launch(monkeypatch):
     """Gives the settings with which `paceline serve` would start."""
@@ -77,6 +81,16 @@ def test_a_row_says_honoured_exactly_if_there_is_such_a_setting():
         ("m --hf_overrides.a_b.c 1.5 --hf-overrides.a_b.d=x.y", {"hf_overrides": {"a_b": {"c": 1.5, "d": "x.y"}}}),
         ("m --default-chat-template-kwargs '{\"a\": false}'", {"default_chat_template_kwargs": {"a": False}}),
         ("m -sc.num_speculative_tokens 2", {"speculative_config": SpeculativeConfig(num_speculative_tokens=2)}),
+        ("m -sc.method ngram_gpu -sc.moe_backend triton", {"speculative_config": SpeculativeConfig(method="ngram")}),
+        ("m -sc.prompt_lookup_max 10", {"speculative_config": SpeculativeConfig(prompt_lookup_max=8)}),
+        ("m -sc.prompt_lookup_max 1", {"speculative_config": lookups(1, 1)}),
+        ("m -sc.prompt_lookup_min 5", {"speculative_config": lookups(5, 5)}),
+        ("m -sc.prompt_lookup_min 3", {"speculative_config": lookups(3, 4)}),
+        ("m --hf-overrides.a+ x,y --hf-overrides.a+=z -cc.custom_ops+=all", {"hf_overrides": {"a": ["x", "y", "z"]}}),
+        ("m --hf-overrides.length 32K", {"hf_overrides": {"length": 32768}}),
+        ("m --kv-cache-dtype bfloat16 --tokenizer-mode deepseek_v32", {}),
+        ("m --revision None --max-model-len None --reasoning-parser '' --chat-template= --max-num-seqs ''", {}),
+        (f"--allowed-origins '{json.dumps(ORIGINS)}' m", {"allowed_origins": ORIGINS}),
         ("m --runner auto --convert embed", {"runner": "pooling"}),
         ("m --pooler-config.normalize false", {"pooler_config": PoolerConfig(use_activation=False)}),
         ("m --ssl-keyfile k --ssl-certfile c", {"ssl_keyfile": "k", "ssl_certfile": "c"}),
@@ -103,6 +117,11 @@ def test_a_line_gives_these_settings(launch, line, expected):
         ('m --speculative-config \'{"method": "medusa"}\'', "use ngram, mtp, eagle3 or draft_model"),
         ("m --structured-outputs-config.disable_any_whitespace true", "disable_any_whitespace is not supported"),
         ("m --kv-cache-dtype fp8_e5m2", "kv_cache_dtype='fp8_e5m2': it must be one of auto, fp8"),
+        ("m --tokenizer-mode mistral --load-format mistral", "tokenizer_mode.*\nbad setting load_format.*remove it"),
+        ("m -sc.prompt_lookup_min 3 -sc.prompt_lookup_max 2", "must not exceed"),
+        ("m --uvicorn-log-level inf", "uvicorn_log_level='inf': it must be one of"),
+        ("m -tp ''", "bad setting tensor_parallel_size"),
+        ("m --ssl-certfile ''", "bad setting ssl_certfile"),
         ("m -q bitsandbytes", "bad setting quantization='bitsandbytes'"),
         ("m --max-model-len 32kb", "bad setting max_model_len='32kb'"),
         ("m --hf-overrides {a:1}", "hf_overrides='{a:1}': it is not valid JSON"),

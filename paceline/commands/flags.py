@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Struct, inspect
 
-from paceline.vllm_settings.table import ROWS, RULES, SHORT_FLAGS
+from paceline.vllm_settings.table import OPTIONAL, ROWS, RULES, SHORT_FLAGS
 
 _LISTS = {name for row in ROWS for name in row.lists.split()}
 _SPARE = "spare_word"
@@ -50,7 +50,11 @@ def given(arguments: argparse.Namespace, struct: type[Struct]) -> dict[str, Any]
 
 
 def given_of_vllm(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {name: value for name, value in vars(arguments).items() if name in RULES}
+    return {
+        name: None if name in OPTIONAL and value in ("", "None") else value
+        for name, value in vars(arguments).items()
+        if name in RULES
+    }
 
 
 def take_spare_word(arguments: argparse.Namespace) -> str | None:

@@ -56,7 +56,7 @@ _HONOURED = (
     Row(Honoured(values.reasoning_parser_within, "reasoning_parser"), "structured_outputs_config"),
     Row(Honoured(values.json_value, "drain_timeout_s"), "shutdown_timeout"),
     Row(Honoured(is_off, "log_requests"), switches="disable_uvicorn_access_log"),
-    Row(Honoured(values.one_of("trace", "debug", "info"), "log_requests"), "uvicorn_log_level"),
+    Row(Honoured(values.shows_requests, "log_requests"), "uvicorn_log_level"),
 )
 
 # The server has these, and honours them. Their rules are for `LLM`.
@@ -187,10 +187,8 @@ _REFUSED = (
         "override_attention_dtype mamba_cache_dtype",
         switches="enable_mamba_cache_stochastic_rounding",
     ),
-    Row(
-        Refused("remove it, and use a checkpoint in Hugging Face's format", ("auto", "hf")),
-        "tokenizer_mode config_format",
-    ),
+    Row(Refused(values.OWN_FORMAT_ONLY, ("auto", "hf", "slow", "deepseek_v32")), "tokenizer_mode"),
+    Row(Refused(values.OWN_FORMAT_ONLY, ("auto", "hf")), "config_format"),
     Row(Refused("remove it; `paceline inspect` says whether a model is served", ("auto", "vllm")), "model_impl"),
     Row(Refused("put the change in hf_overrides"), "hf_config_path rope_scaling rope_theta"),
     Row(Refused("give the folder of the weights as the model"), "model_weights"),
@@ -239,6 +237,13 @@ _REFUSED = (
 
 ROWS = (*_HONOURED, *_SERVERS_OWN, *_IGNORED, *_REFUSED)
 RULES = {name: row.rule for row in ROWS for name in row.names}
+# As a flag, each may be "" or "None", as a template leaves it, and then has its default. No guard of the server may.
+OPTIONAL = frozenset(
+    {"tokenizer", "revision", "tokenizer_revision", "download_dir", "chat_template", "root_path", "quantization"}
+    | {"max_model_len", "max_num_seqs", "max_num_batched_tokens", "num_gpu_blocks_override", "max_cpu_loras"}
+    | {"tool_call_parser", "reasoning_parser", "distributed_executor_backend", "attention_backend"}
+    | {"speculative_config", "pooler_config", "default_chat_template_kwargs"}
+)
 SHORT_FLAGS = {
     "api_server_count": "-asc",
     "attention_config": "-ac",

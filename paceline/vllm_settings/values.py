@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -15,8 +15,14 @@ _STORED_QUANTIZATION = (
     r"(auto_)?(awq|gptq)(_marlin)?|compressed-tensors|fbgemm_fp8|modelopt\w*|moe_wna16|(gpt_oss_)?mxfp4|quark"
 )
 _ATTENTION_KERNELS = r"(flash|flex|rocm|cutlass|xformers)\w*|triton_\w+|torch_sdpa|cpu_attn"
-
-_DRAFT_TUNING = ("draft_tensor_parallel_size", "max_model_len", "enforce_eager", "disable_padded_drafter_batch")
+_DRAFT_TUNING = (
+    "draft_tensor_parallel_size|max_model_len|enforce_eager|disable_padded_drafter_batch|attention_backend|"
+    "moe_backend|kv_cache_dtype|use_local_argmax_reduction|draft_load_config"
+)
+_LOG_LEVELS = ("trace", "debug", "info", "warning", "error", "critical")
+_USUAL_LOOKUPS = {"prompt_lookup_min": 2, "prompt_lookup_max": 4}
+_LONGEST_LOOKUP = 8
+OWN_FORMAT_ONLY = "remove it, and use a checkpoint in Hugging Face's format"
 
 
 def token_count(value: Any) -> Any:
@@ -31,7 +37,9 @@ def context_length(value: Any) -> Any:
 
 
 def cache_dtype(value: Any) -> Any:
-    return "fp8" if value == "fp8_e4m3" else value
+    if value == "fp8_e4m3":
+        return "fp8"
+    return _dropped(value, "b?float16", "the cache has the model's type, which dtype sets")
 
 
 def executor(value: Any) -> Any:
@@ -39,6 +47,8 @@ def executor(value: Any) -> Any:
 
 
 def load_format(value: Any) -> Any:
+    if value == "mistral":
+        raise ValueError(OWN_FORMAT_ONLY)
     readers = "hf|pt|safetensors|fastsafetensors|instanttensor|runai_streamer|npcache"
     return _dropped(value, readers, "Paceline reads the same files in its own way")
 
@@ -78,14 +88,20 @@ def speculation(value: Any) -> Any:
     fields = json_value(value)
     if not isinstance(fields, Mapping):
         return fields
-    fields = {name: each for name, each in fields.items() if each is not None and name not in _DRAFT_TUNING}
+    fields = {
+        name: each
+        for name, each in fields.items()
+        if each is not None and _dropped(name, _DRAFT_TUNING, "it tunes how vLLM runs a draft")
+    }
     if fields.get("model") in ("ngram", "[ngram]"):
         fields["method"] = fields.pop("model").strip("[]")
     if str(fields.get("method")).endswith("_mtp"):
         fields["method"] = "mtp"
+    if fields.get("method") == "ngram_gpu":
+        fields["method"] = "ngram"
     if (method := fields.get("method", "ngram")) not in ("ngram", "mtp", "eagle3", "draft_model"):
         raise ValueError(f"the method {method} is not supported: use ngram, mtp, eagle3 or draft_model")
-    return fields
+    return fields | _lookups(fields)
 
 
 def runner(value: Any) -> Any:
@@ -116,8 +132,24 @@ def reasoning_parser_within(value: Any) -> Any:
     return fields.get("reasoning_parser") or None
 
 
-def one_of(*choices: str) -> Callable[[Any], bool]:
-    return lambda value: value in choices
+def shows_requests(level: Any) -> bool:
+    """uvicorn logs them at the level info."""
+    if level not in _LOG_LEVELS:
+        raise ValueError(f"it must be one of {', '.join(_LOG_LEVELS)}")
+    return _LOG_LEVELS.index(level) <= _LOG_LEVELS.index("info")
+
+
+def _lookups(fields: Mapping[str, Any]) -> dict[str, int]:
+    """The lengths of text to match decide only how good the drafts are, so they may be bent to what Paceline takes."""
+    lengths = {name: fields[name] for name in _USUAL_LOOKUPS if type(fields.get(name)) is int}
+    for name, length in lengths.items():
+        if length > _LONGEST_LOOKUP:
+            logger.warning("%s=%d counts as %d, the most that Paceline matches", name, length, _LONGEST_LOOKUP)
+            lengths[name] = _LONGEST_LOOKUP
+    shortest, longest = (_USUAL_LOOKUPS | lengths).values()
+    if shortest > longest and lengths:  # one that is left out follows the other
+        lengths |= {name: max(lengths.values()) for name in _USUAL_LOOKUPS if name not in fields}
+    return lengths
 
 
 def _dropped(value: Any, pattern: str, reason: str) -> Any:
