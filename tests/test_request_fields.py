@@ -49,6 +49,7 @@ def test_an_unknown_field_is_logged_once_and_only_so_many_are(warnings):
 def test_hints_and_neutral_values_change_nothing(warnings):
     hints = {"verbosity": "low", "modalities": ["text"], "prediction": {"type": "content", "content": "a"}}
     hints |= {"use_beam_search": False, "length_penalty": 1.0, "echo": False, "vllm_xargs": {}, "store": True}
+    hints |= {"thinking_token_budget": -1, "logits_processors": []}
     assert request_of(CHAT | hints) == request_of(CHAT) and not warnings.messages
 
 
@@ -62,6 +63,9 @@ def test_hints_and_neutral_values_change_nothing(warnings):
         {"guided_json": {}},
         {"chat_template": "{{ 1 }}"},
         {"thinking_token_budget": 0},
+        {"logits_processors": ["my.Processor"]},
+        {"structured_outputs": {"regex": "a", "disable_any_whitespace": True}},
+        {"top_k": "1.5"},
         {"prompt_logprobs": 1, "stream": True},
         {"truncate_prompt_tokens": 0},
         {"reasoning_effort": "some"},
@@ -83,6 +87,29 @@ def test_a_long_prompt_has_the_code_and_the_words_that_clients_look_for(size):
         with pytest.raises(RequestError, match="This model's maximum context length is 4096 tokens") as error:
             request_of(body)
         assert error.value.code == "context_length_exceeded"
+
+
+@pytest.mark.parametrize("body", [CHAT, PROMPT], ids=["chat", "completion"])
+def test_numbers_and_switches_may_be_spelt_as_vllm_takes_them(body):
+    plain = {"max_tokens": 8, "top_k": 40, "temperature": 0.5, "priority": 1, "ignore_eos": True, "stop": "7"}
+    spelt = {"max_tokens": "8", "top_k": 40.0, "temperature": "0.5", "priority": 1.0, "ignore_eos": "true", "stop": "7"}
+    assert request_of(body | spelt) == request_of(body | plain)
+
+
+def test_vllms_options_for_a_grammar_pass_while_they_are_off():
+    off = {"json": None, "disable_any_whitespace": False, "whitespace_pattern": None, "structural_tag": None}
+    dumped, plain = (request_of(CHAT | {"structured_outputs": {"regex": "a+"} | each}) for each in (off, {}))
+    assert dumped == plain
+
+
+def test_content_may_be_null_or_hold_bare_text_and_earlier_reasoning():
+    script = Script(ChatCompletion, "{% for each in messages %}[{{ each.reasoning }}|{{ each.content }}]{% endfor %}")
+    reply = [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "Yes."}]
+    said = [("user", ["a", {"type": "text", "text": "b"}]), ("assistant", reply), ("user", None)]
+    script.prepare({"messages": [{"role": role, "content": content} for role, content in said]})
+    assert script.prompts == ["[|a\nb][Hm.|Yes.][|]"]
+    with pytest.raises(RequestError, match=r"messages\[0\].content must"):
+        script.prepare({"messages": [{"role": "user", "contnet": "a"}]})
 
 
 def test_a_top_p_of_zero_leaves_the_likeliest_token():

@@ -208,5 +208,21 @@ def test_anthropics_package_goes_through_a_tool_loop(server):
             api.messages.count_tokens(**long | {"model": "other"})
 
 
+def test_anthropics_tool_runner_goes_on_without_a_thread_and_learns_the_requests_id(server):
+    cities = []
+
+    @anthropic.beta_tool(input_schema=PLACE)
+    def weather(city):
+        cities.append(city)
+        return "21 C"
+
+    choice = {"type": "any", "disable_parallel_tool_use": True}
+    ask = {"model": "smol", "messages": QUESTION, "max_tokens": 60, "extra_body": {"temperature": 0}}
+    with anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0) as api:
+        (reply,) = api.beta.messages.tool_runner(**ask, tools=[weather], tool_choice=choice, max_iterations=1)
+    assert cities == ["Paris"]
+    server.await_log(f"POST /v1/messages 200 id={reply._request_id} ")
+
+
 def test_the_version(server):
     assert server.http.get("/version").json() == {"version": paceline.__version__}

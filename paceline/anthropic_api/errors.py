@@ -15,4 +15,7 @@ _TYPES = {
 
 def error_object(error: RequestError) -> dict[str, Any]:
     kind = _TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+    about: dict[str, Any] = {"type": kind, "message": str(error)}
+    if error.field == "thread":  # the package's tool runner asks for one, and at this code goes on without
+        about["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": about}

@@ -44,8 +44,10 @@ def text_of(content: Any, field: str, path: str) -> str:
 
 
 def text_of_part(part: Any, field: str, path: str) -> str:
+    if isinstance(part, str):
+        return part
     if not isinstance(part, Mapping):
-        raise RequestError(f"{field}{path} must be an object with a type", field)
+        raise RequestError(f"{field}{path} must be a string, or an object with a type", field)
     kind = part.get("type") or next((key for key in ("text", *part) if key in part), "text")
     if (key := _TEXT_KEYS.get(str(kind))) is None:
         raise RequestError(f"{field}{path} has the type {kind!r:.50}, but {_TEXT_ONLY}", field)
@@ -60,15 +62,30 @@ def _plain_message(path: str, message: Any) -> Message:
     plain = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
     if media := [key for key in _MEDIA_KEYS if plain.get(key)]:
         raise RequestError(f"messages{path} has {media[0]}, but {_TEXT_ONLY}", "messages")
-    content = plain.get("content", "" if plain["role"] == "assistant" else None)
-    plain["content"] = text_of(content, "messages", f"{path}.content")
-    if reasoning := next((plain[key] for key in _REASONING_KEYS if plain.get(key)), None):
+    is_assistant = plain["role"] == "assistant"
+    content = plain.get("content", "" if is_assistant or "content" in message else None)
+    if is_assistant and isinstance(content, list):
+        plain["content"], thoughts = _text_and_thoughts(content, f"{path}.content")
+    else:
+        plain["content"], thoughts = text_of(content, "messages", f"{path}.content"), ""
+    if reasoning := next((plain[key] for key in _REASONING_KEYS if plain.get(key)), thoughts):
         plain = dict.fromkeys(_REASONING_KEYS, reasoning) | plain
     if calls := message.get("tool_calls"):
         if not isinstance(calls, list | tuple):
             raise RequestError(f"messages{path}.tool_calls must be a list", "messages")
         plain["tool_calls"] = [_plain_call(f"{path}.tool_calls[{number}]", call) for number, call in enumerate(calls)]
     return plain
+
+
+def _text_and_thoughts(parts: list[Any], path: str) -> tuple[str, str]:
+    """Some clients send an earlier reply's reasoning as a part of its content."""
+    texts, thoughts = [], []
+    for index, part in enumerate(parts):
+        if isinstance(part, Mapping) and part.get("type") == "thinking":
+            thoughts.append(text_of(part.get("thinking"), "messages", f"{path}[{index}].thinking"))
+        else:
+            texts.append(text_of_part(part, "messages", f"{path}[{index}]"))
+    return "\n".join(texts), "\n".join(thoughts)
 
 
 def _plain_call(path: str, call: Any) -> dict[str, Any]:

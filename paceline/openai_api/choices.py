@@ -23,6 +23,8 @@ from paceline.outputs import CompletionOutput, RequestOutput
 from paceline.sampling_params import SamplingParams
 
 SAMPLING_FIELDS = frozenset(SamplingParams.__struct_fields__) - {"logprobs", "prompt_logprobs", "detokenize"}
+# vLLM's further options of `structured_outputs`, which a client that dumps its object sends although they are off.
+_GRAMMAR_OPTIONS = ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern", "structural_tag")
 # The fields of a request that can stand behind each of the engine's. The first that was sent is to blame.
 _SOURCES = {
     "structured_outputs": ("structured_outputs", "response_format", "tools", "functions"),
@@ -154,6 +156,10 @@ class ChoiceExchange(Streamable):
             raise RequestError("prompt_logprobs cannot be streamed", "prompt_logprobs")
         if sampling.get("top_p") == 0:  # OpenAI allows it, and only the likeliest token is left
             sampling |= {"top_p": 1.0, "top_k": 1}
+        if isinstance(rules := sampling.get("structured_outputs"), dict):
+            sampling["structured_outputs"] = {
+                name: value for name, value in rules.items() if value or name not in _GRAMMAR_OPTIONS
+            }
         return with_format(sampling | {"prompt_logprobs": fields.prompt_logprobs}, fields.response_format)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:

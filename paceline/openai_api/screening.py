@@ -13,6 +13,8 @@ from msgspec import Struct
 
 from paceline.errors import RequestError
 from paceline.openai_api.bodies import read_fields
+from paceline.quoted import unquoted
+from paceline.sampling_params import SamplingParams
 
 S = TypeVar("S", bound=Struct)
 _MAX_LOGGED_NAMES = 256
@@ -41,7 +43,9 @@ _REFUSED = {
     **dict.fromkeys(["enable_response_messages", "return_assistant_tokens_mask"], "use return_token_ids in a chat"),
     "background": "keep the connection open, or use a batch job",
     "chat_template": "start the server with --chat-template",
+    "compaction": "ask for a summary in a message",
     "echo": "only /v1/completions can repeat its prompt",
+    "logits_processors": "use logit_bias, bad_words, allowed_token_ids or structured_outputs",
     "logprob_token_ids": "ask for the likeliest tokens, or score a prompt",
     "moderation": "moderate in the client",
     "prompt_embeds": "send text or token ids",
@@ -73,7 +77,7 @@ logger.addFilter(_FirstTimeOnly())
 
 
 def read_request(body: Mapping[str, Any], kind: type[S], others: Collection[str] = ()) -> tuple[S, dict[str, Any]]:
-    """The fields of `kind`, and as they are those of the `others` that the body has. Null counts as absent."""
+    """The fields of `kind`, and unchecked those of the `others` that the body has. Null counts as absent."""
     unread = [name for name in body if name not in kind.__struct_fields__ and name not in others]
     for name in unread:
         if name in _REFUSED and _asks_for_something(name, body[name]):
@@ -81,10 +85,19 @@ def read_request(body: Mapping[str, Any], kind: type[S], others: Collection[str]
     unknown = (name for name in unread if name not in _REFUSED and name not in _HARMLESS)
     for name in itertools.islice(unknown, _MAX_NAMES_PER_REQUEST):
         logger.warning("a request has the unknown field %.100r, which is ignored", name)
+    body = _with_plain_numbers(body, kind)
     return read_fields(body, kind), {name: body[name] for name in others if body.get(name) is not None}
 
 
+def _with_plain_numbers(body: Mapping[str, Any], kind: type[Struct]) -> dict[str, Any]:
+    """vLLM takes `40.0` and `"40"` for 40. Lists are left alone, since walking a long prompt would be slow."""
+    scalars = {name: value for name, value in body.items() if isinstance(value, str | float)}
+    return {**body, **unquoted(unquoted(scalars, kind), SamplingParams)}
+
+
 def _asks_for_something(name: str, value: Any) -> bool:
+    if name == "thinking_token_budget" and value == -1:  # no limit
+        return False
     return value is not None if name in _EVEN_IF_EMPTY else bool(value)
 
 

@@ -53,13 +53,17 @@ class RequestLog:
         self._enabled = enabled
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        given = Headers(scope=scope).get(ID_HEADER, "")
+        asked = Headers(scope=scope)
+        given, asks_as_anthropic = asked.get(ID_HEADER, ""), "anthropic-version" in asked
         record = _Record(given if _FIT_TO_ECHO.fullmatch(given) else uuid.uuid4().hex, time.monotonic())
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
                 record.status = message["status"]
-                MutableHeaders(scope=message)[ID_HEADER] = record.id
+                headers = MutableHeaders(scope=message)
+                headers[ID_HEADER] = record.id
+                if asks_as_anthropic:
+                    headers["request-id"] = record.id
             await send(message)
 
         token = _RECORD.set(record)
