@@ -3,9 +3,11 @@
 import asyncio
 import json
 import logging
+import os
 import re
 import ssl
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -13,6 +15,7 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from paceline.server.dispatcher import Dispatcher
 from paceline.server.http_server import HttpServer
 from paceline.server.listener import listen, url_of
 from paceline.server.middleware import wrapped
@@ -154,7 +157,6 @@ class TestARunningServer:
         assert set(server.http.post("/v1/completions", json=body).json()["choices"][0]["token_ids"]) <= {70, 71}
 
     def test_the_dashboard_uses_only_names_and_labels_that_are_exported(self, server):
-        server.http.get("/nothing")  # errors have no series before the first
         exported = {each.name: {*each.labels, "instance"} for each in samples(server)}  # which Prometheus adds
         dashboard = json.loads(DASHBOARD.read_text())
         targets = [target for panel in dashboard["panels"] for target in panel["targets"]]
@@ -185,6 +187,25 @@ def test_rates_add_up_the_groups_and_an_idle_server_logs_none(caplog):
         "running=3 waiting=0 kv_cache_usage=50.0% preemptions=0 prefix_hits=25.0%",
         "running=6 waiting=0 kv_cache_usage=50.0% preemptions=0 prefix_hits=20.0%",
     ]
+
+
+def test_a_dashboard_sees_groups_that_still_load_and_the_first_error_of_a_kind():
+    text = Dispatcher(ServerConfig(model="m", data_parallel_size=2)).metrics.render().decode()
+    assert all(f'paceline_ready{{group="{group}",model_name="m"}} 0.0' in text for group in (0, 1))
+    assert 'paceline_request_errors_total{model_name="m",status="500"} 0.0' in text
+
+
+def test_what_workers_write_has_no_colour_codes_in_a_file():
+    program = """
+import sys
+from ray._private.worker import print_worker_logs
+from paceline.logs import start_logging
+start_logging("INFO")
+print_worker_logs({"pid": 7, "actor_name": "Rank", "lines": ["a warning"]}, sys.stdout)
+"""
+    env = {name: value for name, value in os.environ.items() if name != "RAY_COLOR_PREFIX"}
+    written = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
+    assert written.stdout == "(Rank pid=7) a warning\n", written.stderr
 
 
 @pytest.mark.parametrize("log_requests", [True, False])

@@ -22,6 +22,7 @@ class Dispatcher:
         self.metrics = Metrics(self.stats, config.model_names[0], config.export_vllm_metrics)
         self.draining = False
         self._capacity = config.data_parallel_size * config.num_slots + config.max_queue_length
+        self._num_groups = config.data_parallel_size
         self._groups: list[Group] = []
         self._deliveries: dict[Run, Delivery] = {}
         self._closed_because: str | None = "the model is still loading"
@@ -33,7 +34,7 @@ class Dispatcher:
         return self._closed_because or ("the workers are being replaced" if rebuilding else None)
 
     def stats(self) -> Stats:
-        return [group.stats for group in self._groups]
+        return [group.stats for group in self._groups] or [{}] * self._num_groups
 
     def open(self, groups: list[Group], router: Router) -> None:
         self._groups = groups

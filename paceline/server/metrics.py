@@ -14,6 +14,7 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 _LONG_SECONDS = (*_SECONDS, 300, 600, 1800)
 _TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
 _REASONS = ("stop", "length", "abort", "error")
+_ERROR_STATUSES = (400, 401, 403, 404, 405, 408, 413, 429, 500, 503)
 COUNTERS = {
     "prompt_tokens": "Prompt tokens admitted.",
     "prefix_hit_tokens": "Prompt tokens found in the prefix cache.",
@@ -26,7 +27,6 @@ COUNTERS = {
     "accepted_draft_tokens": "Drafted tokens that were accepted.",
 }
 _GAUGES: dict[str, tuple[str, Callable[[dict[str, int]], float]]] = {
-    "ready": ("Whether the group can serve.", lambda stats: stats["ready"]),
     "requests_running": ("Samples in the batch.", lambda stats: stats["running"]),
     "requests_waiting": ("Samples in the queue.", lambda stats: stats["waiting"]),
     "kv_cache_usage_ratio": (
@@ -42,7 +42,7 @@ _GAUGES: dict[str, tuple[str, Callable[[dict[str, int]], float]]] = {
 
 
 class Metrics(Collector):
-    """`read_stats` gives each group's latest `Driver.stats()`, with "ready" added."""
+    """`read_stats` gives each group's latest `Driver.stats()`, with "ready" added, or nothing while it loads."""
 
     def __init__(self, read_stats: Callable[[], Stats], model_name: str = "", vllm_names: bool = False) -> None:
         self._read_stats = read_stats
@@ -63,6 +63,8 @@ class Metrics(Collector):
         self._reply_length = histogram("request_generated_tokens", "The length of each sample.", _TOKENS)
         for reason in _REASONS:  # or a rate would miss the first of each
             self._finished.labels(reason)
+        for status in _ERROR_STATUSES:
+            self.errors.labels(status)
         self._exported = CollectorRegistry()
         ProcessCollector(registry=self._exported)
         self._exported.register(self)
@@ -96,7 +98,13 @@ class Metrics(Collector):
                 yield from under_vllm_name(family)
 
     def _of_groups(self) -> Iterator[Metric]:
-        groups = {str(index): stats for index, stats in enumerate(self._read_stats()) if stats}
+        groups = {}
+        ready = GaugeMetricFamily("paceline_ready", "Whether the group can serve.", labels=["group"])
+        for index, stats in enumerate(self._read_stats()):
+            ready.add_metric([str(index)], stats.get("ready", 0))
+            if stats:
+                groups[str(index)] = stats
+        yield ready
         for name, text in COUNTERS.items():
             counter = CounterMetricFamily(f"paceline_{name}", text, labels=["group"])
             for group, stats in groups.items():

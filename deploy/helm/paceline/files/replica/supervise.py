@@ -92,7 +92,7 @@ def supervise(command: list[str], max_restarts: int, notice_s: float, worker_exi
 
 
 def log(message: str) -> None:
-    print(time.strftime("%T"), "SUPERVISOR", message, flush=True)
+    print(time.strftime("%F %T"), "SUPERVISOR", message, flush=True)
 
 
 def main() -> None:
