@@ -64,6 +64,13 @@ def test_each_kind_of_source_replaces_the_weights_and_the_prefixes(llm, tiny, tm
     assert not list(spool.iterdir())
 
 
+def test_a_trainers_wrappers_may_show_in_the_names(llm, tiny):
+    model = trained(tiny()[1])
+    pairs = model.named_parameters(prefix="module._orig_mod")
+    llm.load_weights((name.replace(".mlp.", "._checkpoint_wrapped_module.mlp."), each) for name, each in pairs)
+    assert_serves(llm, model)
+
+
 def test_random_weights_give_way_and_adapters_outlast_a_load_and_a_sleep(tiny, tmp_path):
     folder, model = tiny("llama-biased-tied")
     request, adapted = LoRARequest("a", 1, tmp_path), save_adapter(model, tmp_path)

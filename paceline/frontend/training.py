@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,8 @@ from paceline.protocol import Holding, LoadWeights, Sleep, Wake
 WeightSource = str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]
 
 _FILE_BYTES = 2**28  # about so much of the pairs is in the host's memory at a time
+# What DistributedDataParallel, torch.compile, FSDP and activation checkpointing put into a parameter's name.
+_WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
 
 def sleep(level: int) -> Sleep:
@@ -92,4 +95,4 @@ def _copied(pair: Any) -> tuple[str, Any]:
         raise ValueError(f"{name} has no dense values: it is sparse, or on the meta device")
     if tensor.is_floating_point() and tensor.itemsize > 1 and not tensor.isfinite().all():
         raise ValueError(f"{name} holds NaN or infinity")
-    return name, tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return _WRAPPERS.sub("", name), tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
