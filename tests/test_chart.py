@@ -72,6 +72,13 @@ def test_a_stage_lies_within_a_pod_or_fills_several(group, stages, copies, per_n
 
 
 @needs_helm
+@pytest.mark.parametrize(("per_node", "drains"), [(4, True), (6, False), (2, False)])
+def test_a_leaving_pod_drains_two_pipelines_only_if_they_share_a_pod(per_node, drains):
+    job = render(tensorParallelSize=2, pipelineParallelSize=3, dataParallelSize=2, gpusPerNode=per_node)["RayJob"]
+    assert ("USR1" in lifecycle_of(workers_of(job)["template"], "preStop")[-1]) == drains
+
+
+@needs_helm
 def test_one_stage_needs_no_flag_and_no_value():
     jobs = [render(**values)["RayJob"] for values in ({}, {"pipelineParallelSize": None})]  # as from --reuse-values
     assert jobs[0] == jobs[1]

@@ -68,11 +68,14 @@ lifecycle:
 
 {{/*
 A worker pod stays until the head has drained. If no copy of the model can run without this pod, it first asks for that
-drain, through a Ray job, since jobs run on the head. Otherwise the other copies serve on.
+drain, through a Ray job, since jobs run on the head. Otherwise the other copies serve on. Two copies on an odd number
+of pods share one of them, and it cannot be known which.
 */}}
 {{- define "paceline.workerLifecycle" -}}
 {{- $hook := printf "sleep %d" (include "paceline.stopTimes" . | fromYaml | dig "workerHook" 0 | int) }}
-{{- if or (eq (include "paceline.numWorkerPods" .) "1") (eq (int .Values.dataParallelSize) 1) }}
+{{- $numPods := int (include "paceline.numWorkerPods" .) }}
+{{- $numCopies := int .Values.dataParallelSize }}
+{{- if or (eq $numPods 1) (eq $numCopies 1) (and (eq $numCopies 2) (mod $numPods 2)) }}
 {{- $job := dict "entrypoint" (include "paceline.signal" "USR1") | toRawJson | include "paceline.shellWord" }}
 {{- $submit := printf `python3 %s/submit.py --timeout-s=5 "http://$FQ_RAY_IP:8265"` (include "paceline.scripts" .) }}
 {{- $hook = printf "%s %s; %s" $submit $job $hook }}
