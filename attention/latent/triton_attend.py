@@ -15,9 +15,9 @@ from paceline.attention.paged import triton_work_lists as columns
 from paceline.attention.paged.triton_merge import Partials, merge_spans
 from paceline.attention.paged.triton_softmax import LOG2_E, empty_sums, normalized
 from paceline.attention.paged.work_lists import WorkLists
-from paceline.attention.triton_slices import mixed, products, rejoined, sliced
 from paceline.device.launcher import Launcher
 from paceline.device.tiles import ceil_div, power_of_2, tile_for
+from paceline.device.triton_slices import mixed, products, rejoined, sliced
 from paceline.device.triton_sync import await_inputs
 
 _MOST_TILES = 4096  # programs loop over any excess

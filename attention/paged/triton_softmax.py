@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 
 from paceline.attention.paged.layout import Heads, PagedCache
-from paceline.attention.triton_slices import mixed, products, rejoined, sliced
 from paceline.device.tiles import power_of_2
 from paceline.device.triton_fp8 import widen
+from paceline.device.triton_slices import mixed, products, rejoined, sliced
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 NO_SCORE = tl.constexpr(-1e30)  # a finite starting maximum, so that a wholly masked tile gives 0 rather than NaN

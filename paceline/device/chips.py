@@ -52,7 +52,7 @@ class Chip:
     matrix_instruction: str | None
     dtype: torch.dtype  # what "auto" means; bfloat16 yields to a float16 checkpoint
     fp8: torch.dtype | None = None  # the format that the hardware multiplies
-    paired_dtypes: tuple[torch.dtype, ...] = (torch.float16,)  # in which one instruction computes two numbers
+    pairs_bfloat16: bool = False  # one instruction computes two such numbers, as on every chip it does two of float16
     slow_fp8_casts: bool = False  # Triton converts that format in software, at several times the cost of our shifts
     prefill: Backend = "triton"
     decode: Backend = "triton"
@@ -63,6 +63,7 @@ class Chip:
     # Attention's tiles go by the bytes of one head's vector: 256 is head size 128 in 16 bits.
     prefill_tiles: Tiles
     fp8_prefill_tiles: Tiles = field(default_factory=dict)  # in their place, over an 8-bit cache
+    shared_tiles: Tiles = field(default_factory=dict)  # in their place, over a prefix that decoding rows share
     decode_tiles: Tiles
     few_rows_decode_tiles: Tiles = field(default_factory=dict)  # in their place, when all programs run at once
     decode_programs_per_unit: int = 4  # contexts are cut to supply each compute unit with about this many
@@ -78,6 +79,7 @@ class Chip:
     # By how many tokens are multiplied at once.
     expert_tiles: Tiles
     packed_tiles: Tiles  # likewise, for matrices and experts whose weights are packed into words
+    short_packed_tiles: Tiles = field(default_factory=dict)  # in their place, if those leave compute units idle
     most_packed_tokens: int = 256  # with more, such a matrix is widened for the BLAS
     delta_tiles: DeltaTiles
     blas: str | None = None  # as `torch.backends.cuda.preferred_blas_library` names it; None leaves it to torch
@@ -208,6 +210,7 @@ _RDNA2 = replace(
     index_tile=Tile(0, 16, 8, 1),
     latent_tiles={4: Tile(4, 16, 16, 1)},
     decode_tiles={256: Tile(4, 32, 4, 1), 1024: Tile(4, 16, 8, 1)},  # with no matrix instructions, rows need no padding
+    shared_tiles={256: Tile(32, 16, 8, 1), 1024: Tile(16, 16, 16, 1)},
     prefill="sdpa",
     reason="with no matrix instructions, prefill is left to rocBLAS",
 )
@@ -219,7 +222,7 @@ _AMPERE = Chip(
     matrix_instruction="mma",
     dtype=torch.bfloat16,
     reason="tensor cores run the paged kernels",
-    paired_dtypes=(torch.float16, torch.bfloat16),
+    pairs_bfloat16=True,
     inline_ptx=True,
     widest_head=512,
     prefill_tiles={256: Tile(64, 64, 4, 2), 512: Tile(64, 32, 8, 2), 1024: Tile(16, 16, 4, 1)},
@@ -247,6 +250,8 @@ _HOPPER = replace(
     decode_programs_per_unit=2,
     products=_HOPPER_PRODUCTS,
     expert_tiles={16: Tile(32, 256, 2, 4), 64: Tile(128, 64, 4, 4), 128: Tile(256, 64, 8, 4)},
+    packed_tiles={8: Tile(64, 256, 4, 4), 32: Tile(64, 256, 4, 4), 64: Tile(128, 128, 8, 4), 128: Tile(128, 128, 8, 3)},
+    short_packed_tiles={8: Tile(16, 1024, 4, 4), 16: Tile(32, 512, 4, 4), 32: Tile(32, 512, 4, 4)},
     delta_tiles=DeltaTiles(Tile(16, 0, 2, 1), Tile(8, 0, 1, 1), Tile(0, 0, 4, 1), Tile(64, 64, 4, 2)),
 )
 CPU = Chip(
@@ -268,6 +273,7 @@ CPU = Chip(
     product_tiles={16: Tile(128, 128, 1, 1), 64: Tile(128, 128, 1, 1)},
     expert_tiles={16: Tile(128, 128, 1, 1), 64: Tile(128, 128, 1, 1)},
     packed_tiles={16: Tile(128, 256, 1, 1), 64: Tile(128, 64, 1, 1)},
+    short_packed_tiles={4: Tile(16, 256, 2, 1)},
     most_packed_tokens=128,
     delta_tiles=DeltaTiles(Tile(128, 0, 1, 1), Tile(32, 0, 1, 1), Tile(0, 0, 1, 1), Tile(128, 32, 1, 1)),
 )

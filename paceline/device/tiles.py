@@ -13,6 +13,11 @@ class Tile(NamedTuple):
     num_stages: int
     waves_per_eu: int = 0  # AMD only; 0 leaves it to the compiler
 
+    @property
+    def slices(self) -> int:
+        """In a product, each warp takes a slice of the columns if the rows are too few to go round."""
+        return self.num_warps if self.rows < 16 * self.num_warps <= self.columns // 4 else 1
+
 
 class Tiling(NamedTuple):
     """Of a product of several tokens with a matrix."""
@@ -20,6 +25,7 @@ class Tiling(NamedTuple):
     tokens: int  # that one program takes
     tile: Tile  # of the weights, at 16 bits
     tall: bool = True  # the weights are the left operand, of which matrix instructions want many rows
+    slices: int = 1
 
 
 Tiles = Mapping[int, Tile]  # by the largest size that each is meant for

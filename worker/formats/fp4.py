@@ -55,9 +55,8 @@ class Fp4:
 
         assert matrix.steps is not None
         decode, width = nvfp4 if self.step_dtype == fp8.STANDARD else mxfp4, matrix.data.shape[1] * 8
-        return Weights(
-            matrix.data, matrix.scales, 0, decode, matrix.steps, None, 8, width // matrix.steps.shape[1], width
-        )
+        layout = 8, width // matrix.steps.shape[1], width, launch.chip.pairs_bfloat16
+        return Weights(matrix.data, matrix.scales, 0, decode, matrix.steps, None, *layout)
 
 
 MXFP4 = Fp4(32, torch.float8_e8m0fnu)  # steps are powers of two, and rows have no scale

@@ -42,11 +42,10 @@ class Integers:
         return codes.mul_(matrix.steps[:, :, None]).flatten(1).to(matrix.steps.dtype).to(dtype)
 
     def weights(self, matrix: Matrix, launch: Launcher) -> Weights:
-        from paceline.worker.formats.triton_codes import integers, paired_integers
+        from paceline.worker.formats.triton_codes import integers
 
         assert matrix.steps is not None
         per_word = 32 // self.bits
         width = matrix.data.shape[1] * per_word
-        run = width // matrix.steps.shape[1]
-        decode = paired_integers if self.bits == 4 and matrix.steps.dtype in launch.chip.paired_dtypes else integers
-        return Weights(matrix.data, None, 0, decode, matrix.steps, matrix.zeros, per_word, run, width)
+        layout = per_word, width // matrix.steps.shape[1], width, launch.chip.pairs_bfloat16
+        return Weights(matrix.data, None, 0, integers, matrix.steps, matrix.zeros, *layout)

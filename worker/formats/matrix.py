@@ -26,6 +26,7 @@ class Weights(NamedTuple):
     per_word: int = 1
     run: int = 0  # how many inputs share a step and a zero, a power of two
     width: int = 0  # the inputs: as a constant, it tells the compiler how rows are aligned
+    pairs_bfloat16: bool = False  # as the chip does
 
 
 class Format(Protocol):

@@ -30,14 +30,17 @@ def unpacked(
 ) -> tl.tensor:
     """[rows, DEPTH] of a packed matrix from the column `start`, still without the rows' scales. Past its end are 0."""
     RUN: tl.constexpr = min(weights.run, DEPTH)
-    WORDS: tl.constexpr = RUN // weights.per_word
-    firsts, lines = start + tl.arange(0, DEPTH // RUN)[None, :, None] * RUN, rows[:, None, None]
-    present = tl.full([1, 1, 1], 1, tl.int1) if weights.width % DEPTH == 0 else firsts < weights.width
+    WHOLE: tl.constexpr = weights.width % DEPTH == 0
+    WORDS: tl.constexpr = weights.width // weights.per_word
+    RUNS: tl.constexpr = weights.width // weights.run
     cells = start // weights.per_word + tl.arange(0, DEPTH // weights.per_word)[None, :]
-    inside = tl.full([1, 1], 1, tl.int1) if weights.width % DEPTH == 0 else cells < weights.width // weights.per_word
-    words = tl.load(weights.data + rows[:, None] * (weights.width // weights.per_word) + cells, inside, 0)
-    runs = lines * (weights.width // weights.run) + firsts // weights.run
-    steps = tl.load(weights.steps + runs, present, 0)[:, :, :, None]
-    zeros = None if weights.zeros is None else tl.load(weights.zeros + runs, present, 0)[:, :, :, None]
-    words = tl.reshape(words, [rows.shape[0], DEPTH // RUN, WORDS, 1])
-    return tl.reshape(weights.decode(words, steps, zeros, weights.per_word, dtype), [rows.shape[0], DEPTH])
+    runs = start // weights.run + tl.arange(0, DEPTH // RUN)[None, :]
+    words = _load(weights.data + rows[:, None] * WORDS + cells, None if WHOLE else cells < WORDS)
+    places, present = rows[:, None] * RUNS + runs, None if WHOLE else runs < RUNS
+    zeros = None if weights.zeros is None else _load(weights.zeros + places, present)
+    return weights.decode(weights, words, _load(weights.steps + places, present), zeros, dtype)
+
+
+@triton.jit
+def _load(cells: tl.tensor, present: tl.tensor) -> tl.tensor:
+    return tl.load(cells) if present is None else tl.load(cells, present, 0)

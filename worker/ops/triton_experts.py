@@ -13,6 +13,7 @@ from torch import Tensor
 
 from paceline.device.launcher import Launcher
 from paceline.device.tiles import ceil_div, limit_for, power_of_2
+from paceline.device.triton_slices import add_products, empty_products, sliced, summed
 from paceline.device.triton_sync import await_inputs
 from paceline.worker.formats.matrix import Weights
 from paceline.worker.formats.triton_weights import decoded, group_scales, row_scales, unpacked
@@ -78,7 +79,9 @@ def _multiply(launch: Launcher, inputs: Tensor, layer: Linear, groups: _Groups, 
         columns = order[groups.chosen.flatten()].view(len(inputs), -1)  # ELSEWHERE is a valid index: the last
         inputs, pairs_per_input = inputs.gather(1, columns).view(-1, order.shape[1]), 1
     num_experts, num_pairs, depth = groups.num_experts, groups.chosen.numel(), inputs.shape[1]
-    tiles = launch.chip.packed_tiles if layer.matrix.packed else launch.chip.expert_tiles
+    tiles = launch.chip.expert_tiles
+    if layer.matrix.packed:
+        tiles = (groups.members is None and launch.chip.short_packed_tiles) or launch.chip.packed_tiles
     # Most experts should fit into one tile of pairs, so that their weights are read once.
     rows = limit_for(tiles, 1.25 * num_pairs / (num_experts + groups.num_elsewhere))
     tile, weights = tiles[rows], layer.matrix.weights(launch)
@@ -86,6 +89,7 @@ def _multiply(launch: Launcher, inputs: Tensor, layer: Linear, groups: _Groups, 
         tile = tile._replace(rows=min(tile.rows, 128))
     most_own = min(num_pairs, len(groups.chosen) * num_experts)
     most_tiles = num_pairs if groups.members is None else min(most_own, (most_own + num_experts * (rows - 1)) // rows)
+    columns = max(16, min(tile.columns * 2 // inputs.itemsize, weights.group or power_of_2(depth)))
     out = inputs.new_empty((num_pairs, layer.num_outputs // num_experts))
     launch(
         _grouped_product,
@@ -96,7 +100,8 @@ def _multiply(launch: Launcher, inputs: Tensor, layer: Linear, groups: _Groups, 
         INPUTS=depth,
         ROWS=rows,
         HEIGHT=tile.rows,
-        DEPTH=max(16, min(tile.columns * 2 // inputs.itemsize, weights.group or power_of_2(depth))),
+        DEPTH=columns,
+        SLICES=min(tile.slices, columns // 16),
         WIDTH=power_of_2(num_experts),
         tile=tile,
     )
@@ -133,6 +138,7 @@ def _grouped_product(
     ROWS: tl.constexpr,
     HEIGHT: tl.constexpr,
     DEPTH: tl.constexpr,
+    SLICES: tl.constexpr,
     WIDTH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -168,21 +174,23 @@ def _grouped_product(
     weight_cells = expert_ptr + (lines[None, :] * INPUTS + depths[:, None])
     input_cells = inputs_ptr + ((pairs // PAIRS_PER_INPUT).to(tl.int64)[:, None] * INPUTS + depths[None, :])
     lines += expert * (HALVES * OUTPUTS)
-    sums = tl.zeros([ROWS, HEIGHT], tl.float32)
+    PACKED: tl.constexpr = weights.steps is not None  # the weights are then the left operand
+    sums = empty_products(HEIGHT, ROWS, SLICES) if PACKED else tl.zeros([ROWS, HEIGHT], tl.float32)
     for start in range(0, INPUTS, DEPTH):
         inside = tl.full([DEPTH], 1, tl.int1) if INPUTS % DEPTH == 0 else start + depths < INPUTS
         x = tl.load(input_cells + start, mask=present[:, None] & inside[None, :], other=0.0)
-        if weights.steps is None:
+        if PACKED:
+            tile = unpacked(weights, lines.to(tl.int64), start, DEPTH, x.dtype)
+            sums = add_products(sliced(tile, SLICES), sliced(x, SLICES), sums)
+        else:
             tile = decoded(weights, tl.load(weight_cells + start, mask=inside[:, None], other=0.0), x.dtype)
-        else:
-            tile = tl.trans(unpacked(weights, lines.to(tl.int64), start, DEPTH, x.dtype))
-        if weights.group > 0:
-            sums += (
-                tl.dot(x, tile, input_precision="ieee") * tl.load(group_scales(weights, lines, start, INPUTS))[None, :]
-            )
-        else:
-            sums = tl.dot(x, tile, sums, input_precision="ieee")
-    result = finished(sums * row_scales(weights, lines), bias_ptr, lines, epilogue)
+            if weights.group > 0:
+                scales = tl.load(group_scales(weights, lines, start, INPUTS))
+                sums += tl.dot(x, tile, input_precision="ieee") * scales[None, :]
+            else:
+                sums = tl.dot(x, tile, sums, input_precision="ieee")
+    product = tl.trans(summed(sums)) if PACKED else sums
+    result = finished(product * row_scales(weights, lines), bias_ptr, lines, epilogue)
     columns = band * (HEIGHT // HALVES) + tl.arange(0, HEIGHT // HALVES)[None, :]
     tl.store(out_ptr + pairs.to(tl.int64)[:, None] * OUTPUTS + columns, result, present[:, None] & (columns < OUTPUTS))
 

@@ -46,7 +46,7 @@ def choose_tiling(launch: Launcher, inputs: Tensor, layer: Linear) -> Tiling | N
     """None stands for the vendor's BLAS."""
     chip, format, (num_tokens, depth) = launch.chip, layer.matrix.format, inputs.shape
     if layer.matrix.packed:
-        choice = _tiling_by_tokens(chip.packed_tiles, num_tokens) if num_tokens <= chip.most_packed_tokens else None
+        choice = _packed_tiling(launch, num_tokens, layer) if num_tokens <= chip.most_packed_tokens else None
     elif num_tokens == 1:
         return Tiling(1, tile_for(chip.narrow_vector_tiles if format.narrow else chip.vector_tiles, depth))
     elif chip.products is not None:
@@ -58,6 +58,15 @@ def choose_tiling(launch: Launcher, inputs: Tensor, layer: Linear) -> Tiling | N
     # The depths are for 16 bits. Keeping them in bytes keeps a tile's shared memory.
     itemsize = (format.input_dtype or inputs.dtype).itemsize
     return choice and choice._replace(tile=choice.tile._replace(columns=max(16, choice.tile.columns * 2 // itemsize)))
+
+
+def _packed_tiling(launch: Launcher, num_tokens: int, layer: Linear) -> Tiling:
+    """Always tall: a matrix instruction's left operand can stay in the registers in which it was decoded."""
+    tokens, tile, *_ = _tiling_by_tokens(launch.chip.packed_tiles, num_tokens)
+    num_programs = ceil_div(layer.matrix.height, tile.rows) * ceil_div(power_of_2(num_tokens), tokens)
+    if num_programs < launch.num_compute_units and num_tokens <= max(launch.chip.short_packed_tiles, default=0):
+        tokens, tile, *_ = _tiling_by_tokens(launch.chip.short_packed_tiles, num_tokens)
+    return Tiling(tokens, tile, True, tile.slices)
 
 
 def _tiling_by_tokens(tiles: Tiles, num_tokens: int) -> Tiling:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from paceline.device.launcher import Launcher
 from paceline.device.tiles import Tile, Tiling, ceil_div
+from paceline.device.triton_slices import add_products, empty_products, sliced, summed
 from paceline.device.triton_sync import await_inputs, prefetch
 from paceline.worker.formats.matrix import Weights
 from paceline.worker.formats.triton_weights import decoded, group_scales, row_scales, unpacked
@@ -59,7 +60,7 @@ def vector_product(
 def matrix_product(
     launch: Launcher, tiling: Tiling, inputs: Inputs, layer: Linear, out: Tensor, accumulate: bool
 ) -> None:
-    (tile_tokens, tile, tall), (num_tokens, num_inputs) = tiling, inputs.data.shape
+    (tile_tokens, tile, tall, slices), (num_tokens, num_inputs) = tiling, inputs.data.shape
     weights = layer.matrix.weights(launch)
     depth = min(tile.columns, weights.group or tile.columns)
     launch(
@@ -72,6 +73,7 @@ def matrix_product(
         DEPTH=depth,
         EVEN=num_inputs % depth == 0,
         TALL=tall,
+        SLICES=1 if weights.group else min(slices, depth // 16),
         tile=tile,
     )
 
@@ -142,6 +144,7 @@ def _matrix_product(
     DEPTH: tl.constexpr,
     EVEN: tl.constexpr,
     TALL: tl.constexpr,
+    SLICES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     num_bands = tl.cdiv(2 * num_outputs if epilogue.gated else num_outputs, HEIGHT)
@@ -156,11 +159,13 @@ def _matrix_product(
     input_cells = inputs.data + first_token.to(tl.int64) * num_inputs + (tokens[:, None] * num_inputs + columns)
     out_ptr = outputs.data + first_token.to(tl.int64) * num_outputs
     prefetch(weights.data + rows * (num_inputs // weights.per_word), DEPTH // weights.per_word, PDL)
+    if weights.steps is not None:
+        prefetch(weights.steps + rows * (weights.width // weights.run), 64, PDL)
     await_inputs(PDL)
     EARLY: tl.constexpr = TOKENS * HEIGHT <= 2048  # a small tile has the registers to hold its residual meanwhile
     cells, stored = _output_cells(band, num_tokens, num_outputs, TOKENS, HEIGHT // 2 if epilogue.gated else HEIGHT)
     residual = tl.load(out_ptr + cells, stored) if outputs.accumulate and EARLY else 0.0
-    sums = tl.zeros([HEIGHT, TOKENS] if TALL else [TOKENS, HEIGHT], tl.float32)
+    sums = empty_products(HEIGHT if TALL else TOKENS, TOKENS if TALL else HEIGHT, SLICES)
     for start in range(0, num_inputs, DEPTH):
         present = tl.full([1, DEPTH], 1, tl.int1) if EVEN else start + columns < num_inputs
         x = tl.load(input_cells + start, mask=present & (tokens < num_tokens)[:, None], other=0.0)
@@ -174,8 +179,8 @@ def _matrix_product(
             scales = tl.load(group_scales(weights, rows, start, num_inputs))
             sums += tl.dot(left, tl.trans(right), input_precision="ieee") * tl.expand_dims(scales, 1 if TALL else 0)
         else:
-            sums = tl.dot(left, tl.trans(right), sums, input_precision="ieee")
-    product = tl.trans(sums) if TALL else sums
+            sums = add_products(sliced(left, SLICES), sliced(right, SLICES), sums)
+    product = tl.trans(summed(sums)) if TALL else summed(sums)
     if inputs.scales is not None:
         product *= tl.load(inputs.scales + first_token + tokens, mask=tokens < num_tokens)[:, None]
     product *= row_scales(weights, rows)

@@ -1,7 +1,7 @@
-"""Attention's two products, for heads so wide that one warp's registers cannot hold a tile of queries.
+"""Products whose vectors are cut into slices. These become the batch, so each warp holds one slice of every operand.
 
-The dimensions are cut into slices, which become the batch of a product, so each warp holds one slice of every operand.
-With one slice, these are the plain products.
+That serves where one warp's registers cannot hold whole vectors, and where a tile has too few rows to go round the
+warps. With one slice, these are the plain products.
 """
 
 import triton
@@ -24,13 +24,27 @@ def rejoined(vectors: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def empty_products(LEFT: tl.constexpr, RIGHT: tl.constexpr, SLICES: tl.constexpr) -> tl.tensor:
+    return tl.zeros([SLICES, LEFT, RIGHT] if SLICES > 1 else [LEFT, RIGHT], tl.float32)
+
+
+@triton.jit
+def add_products(left: tl.tensor, right: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    """Of each vector of `left` with each of `right`, slice by slice. `sums` may be None."""
+    right = tl.permute(right, 0, 2, 1) if len(right.shape) > 2 else tl.trans(right)
+    return tl.dot(left, right, sums, input_precision="ieee")
+
+
+@triton.jit
+def summed(sums: tl.tensor) -> tl.tensor:
+    """Over the slices."""
+    return tl.sum(sums, 0) if len(sums.shape) > 2 else sums
+
+
+@triton.jit
 def products(queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
     """[queries, keys], of sliced operands."""
-    if len(queries.shape) > 2:
-        scores = tl.sum(tl.dot(queries, tl.permute(keys, 0, 2, 1), input_precision="ieee"), 0)
-    else:
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
-    return scores
+    return summed(add_products(queries, keys, None))
 
 
 @triton.jit
