@@ -28,6 +28,7 @@ class Shape:
     # These two are empty in a graph, which only backends that read the batch on the device can be part of.
     decode_contexts: tuple[int, ...] = ()  # an upper bound for each decoding token
     prefills: tuple[Prefill, ...] = ()
+    shares_prefixes: bool = False  # without it, every row reads its whole context, whatever `Rows` says
 
 
 class Rows(NamedTuple):
@@ -38,6 +39,8 @@ class Rows(NamedTuple):
     positions: Tensor  # of the first token
     counts: Tensor  # tokens computed, drafts included; 0 for an inert row
     accepted: Tensor  # how many of the tokens just before the first were drafts in the row's last step
+    prefix_ids: Tensor  # as in the plan's `Prefixes`
+    prefix_lengths: Tensor
 
 
 class Tokens(NamedTuple):

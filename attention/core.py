@@ -43,6 +43,7 @@ class LayerMemory(NamedTuple):
 
 class Core(Protocol):
     description: str  # the backends, and why they were chosen
+    shares_prefixes: bool  # whether it gains from `Shape.shares_prefixes`
 
     @property
     def cache(self) -> CacheNeed: ...

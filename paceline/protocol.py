@@ -150,6 +150,16 @@ class BlockUpdates(Struct, frozen=True):
     copies: list[PageCopy] = []  # made in this order, before the plan's first step
 
 
+class Prefixes(Struct, frozen=True, array_like=True):
+    """Decoding rows with the same id above 0 have the same keys and values for their first `lengths` tokens."""
+
+    ids: np.ndarray
+    lengths: np.ndarray  # 0 where the id is
+
+    def of(self, rows: np.ndarray) -> "Prefixes":
+        return Prefixes(self.ids[rows], self.lengths[rows])
+
+
 class Plan(Struct, frozen=True, tag=True):
     """Table updates, then `num_steps` steps over a list of rows. Rows that compute one token come first.
 
@@ -170,6 +180,7 @@ class Plan(Struct, frozen=True, tag=True):
     scorings: list[PromptScoring] = []
     poolings: list[PromptPooling] = []
     masked_slots: list[int] = []  # with any, the plan has one step, and `Masks` follow it
+    prefixes: Prefixes | None = None  # rows that share one are neighbours
 
 
 class Masks(Struct, frozen=True, tag=True):

@@ -11,6 +11,7 @@ from paceline.scheduler.cache.policy import Prefix
 from paceline.scheduler.pacing import Pacer
 from paceline.scheduler.readouts import Chunk, poolings, scorings
 from paceline.scheduler.requests import RequestState, WaitingQueue
+from paceline.scheduler.sharing import PrefixFinder
 from paceline.scheduler.slots import VACANT, Slots
 
 # A step this large already uses the device well, so a prompt that would fit the next step whole is not cut to fill it.
@@ -30,6 +31,7 @@ class Planner:
         self._cache = cache
         self._waiting = waiting
         self._pacer = pacer
+        self._prefixes = PrefixFinder(slots, config.block_size)
         self._budget = config.token_budget(max_model_len)
         self._block_size = config.block_size
         self._chunking = config.enable_chunked_prefill
@@ -52,7 +54,8 @@ class Planner:
         slots = np.concatenate([decoding, np.fromiter(chunks, np.int64)])
         counts = np.concatenate([np.ones(len(decoding), np.int32), np.fromiter(chunks.values(), np.int32)])
         # Long contexts go first, so that the short ones fill the end of each attention kernel.
-        order = np.lexsort((-table.planned[slots] - counts, counts > 1))
+        prefixes = self._prefixes.find(decoding)
+        order = np.lexsort((-table.planned[slots] - counts, *([prefixes.ids[slots]] if prefixes else []), counts > 1))
         slots, counts = slots[order], counts[order]
         positions = table.planned[slots]
 
@@ -85,6 +88,7 @@ class Planner:
             scorings=scorings(reading),
             poolings=poolings(reading),
             masked_slots=slots[masked].tolist(),
+            prefixes=prefixes and prefixes.of(slots),
         )
 
     def _reserve_one_token(self, drained: bool) -> np.ndarray | None:

@@ -15,7 +15,7 @@ from paceline.config import EngineConfig
 from paceline.device import fp8
 from paceline.device.chips import detect
 from paceline.device.launcher import Launcher
-from paceline.protocol import Admission, BlockUpdates, Plan
+from paceline.protocol import Admission, BlockUpdates, Plan, Prefixes
 from paceline.sampling_params import SamplingParams
 from paceline.worker.step.prepare import prepare
 from paceline.worker.step.scratch import Scratch
@@ -40,7 +40,17 @@ def assert_close(actual, expected):
     torch.testing.assert_close(actual.float(), expected.float(), atol=tolerance, rtol=tolerance)
 
 
-def row(computed, count=1, length=None, tokens=None, num_prompt_tokens=None, stop_ids=(), max_length=None, **params):
+def row(
+    computed,
+    count=1,
+    length=None,
+    tokens=None,
+    num_prompt_tokens=None,
+    stop_ids=(),
+    max_length=None,
+    prefix=(0, 0),
+    **params,
+):
     """A row that has `computed` tokens in the cache and now computes `count`; a count of 0 makes it inert."""
     length = len(tokens) if tokens else length or computed + max(count, 1)
     return locals()
@@ -86,6 +96,7 @@ class State:
             counts=counts,
             limits=positions + counts * width,
             num_steps=1,
+            prefixes=Prefixes(*np.array([each["prefix"] for each in rows], np.int32).T),
         )
         config = EngineConfig(model="none", max_num_seqs=len(rows) + 2, block_size=BLOCK_SIZE)
         self.tables = Tables(config, max_len, vocab_size, [FullGroup()], device)
@@ -98,7 +109,8 @@ class State:
         columns = zip(range(len(rows)), starts, counts, positions, strict=True)
         prefills = tuple(Prefill(*map(int, each)) for each in columns if each[2] > 1)
         contexts = tuple((positions[decodes] + width).repeat(width).tolist())
-        self.shape = Shape(int(widths.sum()), len(contexts), bool(prefills), width, contexts, prefills)
+        shares = bool(plan.prefixes.ids.any())
+        self.shape = Shape(int(widths.sum()), len(contexts), bool(prefills), width, contexts, prefills, shares)
         self.capacity = Capacity(self.shape.num_tokens + 8, (len(rows) + 2) * width, device)
         self.scratch = Scratch(self.tables, self.capacity)
 

@@ -104,6 +104,8 @@ class FakeDevice:
         written = [self._write(slot, limit, plan.counts[row]) for row, (slot, limit) in rows]
         for slot, positions in zip(plan.slots, written, strict=True):
             self._read(slot, positions)
+        if plan.prefixes:
+            self._read_prefixes(plan)
         for row, (slot, limit) in rows:
             new = self._sample(slot, limit, plan.num_draft_tokens)
             tokens[row, : len(new)] = new
@@ -147,6 +149,18 @@ class FakeDevice:
                 for page, offset, layers in self._cells(slot, number, position):
                     if page.get(offset) != (layers, entries[position]):
                         raise WrongCache(f"slot {slot} read {page.get(offset)} at position {position} of {layers}")
+
+    def _read_prefixes(self, plan):
+        """Any row of a run may stand in for the others, also one that has ended."""
+        ids, lengths = plan.prefixes.ids, plan.prefixes.lengths
+        assert ((ids > 0) == (lengths > 0)).all()
+        for rows in (np.flatnonzero(ids == each) for each in set(ids) - {0}):
+            (length,), states = set(lengths[rows]), [self.slots[slot] for slot in plan.slots[rows]]
+            assert rows[-1] - rows[0] == len(rows) - 1 and (plan.counts[rows] == 1).all()
+            assert len({tuple(state.tokens[:length]) for state in states}) == 1
+            assert all(length <= len(state.admission.tokens) <= state.computed for state in states)
+            for slot in plan.slots[rows] if all(isinstance(each, FullGroup) for each in self.groups) else ():
+                self._read(slot, range(length))
 
     def _sample(self, slot, limit, num_draft_tokens):
         state, new = self.slots[slot], []

@@ -98,8 +98,10 @@ def test_outputs_do_not_depend_on_the_schedule(tiny, family, expected, settings,
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("settings", [{}, {"enforce_eager": True}, {"speculative_config": SPECULATION}])
-def test_the_gpu_yields_what_the_cpu_does(tiny, family, expected, settings):
+def test_the_gpu_yields_what_the_cpu_does(tiny, family, expected, settings, monkeypatch):
     """Nine rows and these lengths fill no bucket, so every graph runs padded."""
+    monkeypatch.setattr("paceline.scheduler.sharing.SHORTEST_PREFIX", 16)
+    monkeypatch.setattr("paceline.scheduler.sharing.LEAST_SAVING", 1)
     tight = {"device": "cuda", "dtype": "float32", "max_num_batched_tokens": 70, "num_gpu_blocks_override": 9}
     with LLM(tiny(family)[0], num_scheduler_steps=8, **PLAIN | tightened(tight | settings, family)) as llm:
         assert_same(llm.generate(PROMPTS, PARAMS, use_tqdm=False), expected)

@@ -10,6 +10,7 @@ from paceline.cache_groups import FullGroup, StateGroup, WindowGroup, pages_need
 from paceline.config import EngineConfig
 from paceline.protocol import EngineInfo, Plan, Request, decoder, encode
 from paceline.sampling_params import SamplingParams
+from paceline.scheduler import sharing
 from paceline.scheduler.cache import state as state_policy
 from paceline.scheduler.cache.cache import Cache
 from paceline.scheduler.scheduler import Scheduler
@@ -121,7 +122,8 @@ class NeverTwice:
 )
 def test_every_output_equals_a_lone_run_and_no_block_leaks(seed, spare_blocks, groups, options):
     snapshots = patch.multiple(state_policy, DROPPED_TOKENS=3, LEAST_SAVED_TOKENS=4)
-    with snapshots, patch.object(micro_batches, "SMALLEST_PIECE", 1):  # so that short prompts take them, and are cut
+    prefixes = patch.multiple(sharing, SHORTEST_PREFIX=1, LEAST_SAVING=1)
+    with snapshots, prefixes, patch.object(micro_batches, "SMALLEST_PIECE", 1):  # so that short prompts meet all three
         run_at_random(seed, spare_blocks, groups, options)
 
 

@@ -45,6 +45,7 @@ def test_no_step_launches_a_variant_that_warm_up_did_not(chip, family, sizes, se
         for length in (2, 37, 700, 2200):
             stepper.forward(Shape(rows + length, rows, True, prefills=(Prefill(rows, rows, length, 0),)), rows + 1)
         stepper.forward(Shape(rows, rows))
+        stepper.forward(Shape(rows, rows, shares_prefixes=True))
         stepper.finish(rows, 1)
     assert launch.num_variants == warm > 10
 

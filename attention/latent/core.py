@@ -18,6 +18,8 @@ _TILE_TOKENS = 64
 class LatentCore:
     """`index_size` is that of the indexer's keys, for layers that cache those too."""
 
+    shares_prefixes = False  # a token's heads already fill a tile
+
     def __init__(
         self, launch: Launcher, heads: LatentHeads, index_size: int, cache_dtype: torch.dtype, capacity: Capacity
     ) -> None:
@@ -45,7 +47,7 @@ class LatentCore:
         if self.launch.runs_triton:
             from paceline.attention.paged.triton_work_lists import list_work
 
-            list_work(self.launch, self._work.partition, batch.rows, batch.shape, self._work.lists)
+            list_work(self.launch, self._work.partition, batch.rows, batch.shape, self._work.lists, False)
 
     def __call__(self, queries: Queries, cache: KeyCache, batch: Batch, selected: Tensor | None) -> Tensor:
         return attend(self.launch, self.heads, queries, cache, batch, self._work, selected)

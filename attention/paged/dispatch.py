@@ -9,7 +9,7 @@ from paceline.attention.batch import Batch, Prefill, Shape
 from paceline.attention.core import Capacity, TokenCache
 from paceline.attention.paged import dense_prefill, torch_backends
 from paceline.attention.paged.layout import Heads, Operands, PagedCache
-from paceline.attention.paged.work_lists import Partition, WorkLists
+from paceline.attention.paged.work_lists import Partition, SharedLists, WorkLists
 from paceline.device.chips import Backend
 from paceline.device.launcher import Launcher
 from paceline.device.tiles import ceil_div
@@ -56,6 +56,14 @@ class PagedAttention:
             window=kind.window,
         )
         self.lists = WorkLists.allocate(self._partition, capacity)
+        self._shared_partition = self._partition._replace(
+            span_unit=max(_MIN_SPAN_TOKENS, choice.shared_tile.columns),
+            tile_tokens=choice.shared_tile.rows // (heads.num_queries // heads.num_kv),
+        )
+        self._shared_lists = SharedLists.allocate(self._shared_partition, capacity)
+        self.shares_prefixes = (
+            self._decode_backend == "triton" and not kind.window and self._shared_partition.tile_tokens > 1
+        )
         plain = not (kind.window or heads.softcap or kind.has_sinks) and dense_prefill.suits(heads, kind.dtype)
         dense = launch.chip.dense_prefill and plain and not forced
         self._dense_lengths = dense_prefill.planned_lengths(capacity.max_tokens) if dense else []
@@ -79,14 +87,17 @@ class PagedAttention:
         self._paged = [row for row in batch.shape.prefills if row not in self._dense]
         if "triton" not in (self._decode_backend, self._prefill_backend):
             return
+        from paceline.attention.paged.triton_shared import list_shared
         from paceline.attention.paged.triton_work_lists import list_work
 
         rows = batch.rows
+        if shares := self._shares(batch.shape):
+            list_shared(self._launch, self._shared_partition, rows, batch.shape, self._shared_lists)
         if self._dense:
             rows = rows._replace(counts=rows.counts.clone())
             for prefill in self._dense:
                 rows.counts[prefill.row].zero_()
-        list_work(self._launch, self._partition, rows, batch.shape, self.lists)
+        list_work(self._launch, self._partition, rows, batch.shape, self.lists, shares)
 
     def new_qkv(self, shape: Shape) -> Tensor:
         """For the step's queries, keys and values. It is longer where a dense prompt is read past the step's end."""
@@ -115,15 +126,23 @@ class PagedAttention:
             operands.out[row.start : row.start + row.length] = result
         return operands.out.flatten(1)
 
+    def _shares(self, shape: Shape) -> bool:
+        return self.shares_prefixes and shape.shares_prefixes
+
     def _decode(self, operands: Operands, batch: Batch) -> None:
         if self._decode_backend != "triton":
             torch_backends.decode(self._decode_backend, self.kind.window, operands, batch)
             return
         from paceline.attention.paged.triton_decode import decode
+        from paceline.attention.paged.triton_shared import attend_shared
 
-        num_tokens, choice = batch.shape.num_decode_tokens, self._choice
+        launch, num_tokens, choice, shared = self._launch, batch.shape.num_decode_tokens, self._choice, None
+        if self._shares(batch.shape):
+            shared = attend_shared(
+                launch, choice.shared_tile, self._shared_partition, self._shared_lists, operands, num_tokens
+            )
         tile = choice.few_rows_decode_tile if num_tokens <= self._partition.num_spans else choice.settings.decode_tile
-        decode(self._launch, tile, self._partition, self.lists, operands, num_tokens)
+        decode(launch, tile, self._partition, self.lists, operands, num_tokens, shared)
 
     def _prefill(self, operands: Operands, batch: Batch) -> None:
         if self._prefill_backend != "triton":

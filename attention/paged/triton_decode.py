@@ -31,8 +31,15 @@ _PREFETCHED_TOKENS = tl.constexpr(64)
 
 
 def decode(
-    launch: Launcher, tile: Tile, partition: Partition, lists: WorkLists, operands: Operands, num_tokens: int
+    launch: Launcher,
+    tile: Tile,
+    partition: Partition,
+    lists: WorkLists,
+    operands: Operands,
+    num_tokens: int,
+    shared: Partials | None,
 ) -> None:
+    """`shared` is what the tokens got from the prefixes that the spans leave out."""
     heads, queries, cache, out, sinks = operands
     num_spans = partition.max_spans(num_tokens)
     partials = Partials.allocate(num_spans, out)
@@ -48,7 +55,7 @@ def decode(
         SLICES=launch.chip.num_slices(padded_size(heads), tile),
         tile=tile,
     )
-    merge_spans(launch, lists.merges, partition.max_merges(num_tokens), partials, out)
+    merge_spans(launch, lists.merges, partition.max_merges(num_tokens, shared is not None), partials, out, shared)
 
 
 @triton.jit(do_not_specialize=["table_stride"])

@@ -17,14 +17,17 @@ TILE_TOKEN, TILE_SLOT, TILE_POSITION, TILE_LENGTH = map(tl.constexpr, range(4))
 SPAN_WIDTH, MERGE_WIDTH, TILE_WIDTH = tl.constexpr(8), tl.constexpr(4), tl.constexpr(4)
 
 
-def list_work(launch: Launcher, partition: Partition, rows: Rows, shape: Shape, lists: WorkLists) -> None:
+def list_work(
+    launch: Launcher, partition: Partition, rows: Rows, shape: Shape, lists: WorkLists, skips_prefixes: bool
+) -> None:
+    """With `skips_prefixes`, the spans leave out what rows share."""
     num_spans = partition.max_spans(shape.num_decode_tokens)  # there are never more merges than spans
     num_tiles = min(len(lists.tiles), shape.num_tokens) if shape.has_prefills else 0
     items = max(2, min(32, 4096 // len(rows.slots)))
     launch(
         _list_work,
         (ceil_div(max(num_spans, num_tiles), items), 3 if shape.has_prefills else 2),
-        *(rows, partition, lists, shape.tokens_per_row, num_spans, len(lists.merges)),
+        *(rows, partition, lists, shape.tokens_per_row, num_spans, len(lists.merges), int(skips_prefixes)),
         ROWS=len(rows.slots),
         ITEMS=items,
     )
@@ -40,7 +43,7 @@ def _num_splits(context: tl.tensor, span_size: tl.tensor) -> tl.tensor:
     return tl.maximum((context + span_size // 2) // span_size, 1)
 
 
-@triton.jit(do_not_specialize=["width", "num_spans", "num_merges"])
+@triton.jit(do_not_specialize=["width", "num_spans", "num_merges", "skips_prefixes"])
 def _list_work(
     rows: Rows,
     partition: Partition,
@@ -48,6 +51,7 @@ def _list_work(
     width: int,  # tokens of a decoding row
     num_spans: int,
     num_merges: int,
+    skips_prefixes: int,
     ROWS: tl.constexpr,
     ITEMS: tl.constexpr,
     PDL: tl.constexpr,
@@ -58,31 +62,32 @@ def _list_work(
     all_counts = tl.load(rows.counts + every_row)
     decoded = tl.where(all_counts <= width, all_counts, 0)
     # Cut every context into spans of about one size, so that a long row cannot hold up the short ones.
-    all_contexts = _seen(tl.load(rows.positions + every_row) + all_counts, partition)
+    all_skipped = tl.load(rows.prefix_lengths + every_row) * skips_prefixes
+    all_contexts = _seen(tl.load(rows.positions + every_row) + all_counts, partition) - all_skipped
     span_size = tl.maximum(tl.sum(all_contexts * decoded) // partition.num_spans + 1, partition.span_unit)
     all_spans = _num_splits(all_contexts, span_size) * decoded
     if tl.program_id(1) == 0:
         sizes = all_spans
     elif tl.program_id(1) == 1:
-        sizes = tl.where(all_spans > decoded, decoded, 0)
+        sizes = tl.where((all_spans > decoded) | (all_skipped > 0), decoded, 0)
     else:
         sizes = tl.cdiv(all_counts - decoded, partition.tile_tokens)
 
     row, nth, exists = find_rows(sizes, items)
     slot, start, count = tl.load(rows.slots + row), tl.load(rows.starts + row), tl.load(rows.counts + row)
-    position = tl.load(rows.positions + row)
-    context = _seen(position + count, partition)
+    position, skipped = tl.load(rows.positions + row), tl.load(rows.prefix_lengths + row) * skips_prefixes
+    context = _seen(position + count, partition) - skipped
     splits = _num_splits(context, span_size)
     if tl.program_id(1) == 0:
         end, units = position + nth // splits + 1, tl.cdiv(context, partition.span_unit)
-        first = end - _seen(end, partition)
+        first = end - _seen(end, partition) + skipped
         end = tl.minimum(first + units * (nth % splits + 1) // splits * partition.span_unit, end)
         spans, stored = lists.spans + items * SPAN_WIDTH, items < num_spans
         tl.store(spans + SPAN_TOKEN, start + nth // splits, stored)
         tl.store(spans + SPAN_SLOT, slot, stored)
         tl.store(spans + SPAN_BEGIN, first + units * (nth % splits) // splits * partition.span_unit, stored)
         tl.store(spans + SPAN_END, tl.where(exists, end, 0), stored)
-        tl.store(spans + SPAN_IS_WHOLE, (splits == 1).to(tl.int32), stored)
+        tl.store(spans + SPAN_IS_WHOLE, ((splits == 1) & (skipped == 0)).to(tl.int32), stored)
         tl.store(spans + SPAN_IS_FIRST, (nth % splits == 0).to(tl.int32), stored)
     elif tl.program_id(1) == 1:
         earlier_spans = tl.sum(tl.where(every_row[None, :] < row[:, None], all_spans[None, :], 0), 1)

@@ -1,5 +1,6 @@
 """How the Triton kernels' work is cut. The lists are built on the device, so that a graph serves any plan."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -17,8 +18,8 @@ class Partition(NamedTuple):
     def max_spans(self, num_decode_tokens: int) -> int:
         return self.num_spans + num_decode_tokens
 
-    def max_merges(self, num_decode_tokens: int) -> int:
-        return min(self.num_spans, num_decode_tokens)
+    def max_merges(self, num_decode_tokens: int, shares_prefixes: bool = False) -> int:
+        return num_decode_tokens if shares_prefixes else min(self.num_spans, num_decode_tokens)
 
 
 class WorkLists(NamedTuple):
@@ -32,13 +33,23 @@ class WorkLists(NamedTuple):
     @classmethod
     def allocate(cls, partition: Partition, capacity: Capacity) -> "WorkLists":
         max_tokens, max_decode_tokens, device = capacity
-
-        def zeros(*shape: int) -> Tensor:
-            return torch.zeros(shape, dtype=torch.int32, device=device)
-
+        zeros = partial(torch.zeros, dtype=torch.int32, device=device)
         return cls(
             spans=zeros(partition.max_spans(max_decode_tokens), 8),
-            merges=zeros(partition.max_merges(max_decode_tokens), 4),
+            merges=zeros(max_decode_tokens, 4),
             tiles=zeros(max_tokens // partition.tile_tokens + max_decode_tokens, 4),
             num_tiles=zeros(1),
         )
+
+
+class SharedLists(NamedTuple):
+    """Likewise, for shared prefixes. `triton_shared` names the columns."""
+
+    spans: Tensor  # each is a range of a prefix, and a tile of the tokens that see it
+    num_spans: Tensor
+    pieces: Tensor  # for each decoding token: where the results of its spans are
+
+    @classmethod
+    def allocate(cls, partition: Partition, capacity: Capacity) -> "SharedLists":
+        num_tokens, zeros = capacity.max_decode_tokens, partial(torch.zeros, dtype=torch.int32, device=capacity.device)
+        return cls(spans=zeros(partition.max_spans(num_tokens), 8), num_spans=zeros(1), pieces=zeros(num_tokens, 2))

@@ -11,6 +11,8 @@ from paceline.device.launcher import Launcher
 
 
 class DeltaCore:
+    shares_prefixes = False  # it reads no context
+
     def __init__(self, launch: Launcher, heads: DeltaHeads, capacity: Capacity) -> None:
         self.heads = heads
         self.cache = heads.need

@@ -34,7 +34,7 @@ def delta_rule(
     out = inputs.channels.new_zeros(len(inputs.channels), heads.num_values * heads.value_size)
     weights = DeltaWeights._make(each if each is None else each.cpu() for each in weights)
     skips = 0 if weights.skips is None else weights.skips[:, None]
-    for slot, start, position, count, accepted in torch.stack(batch.rows, 1).tolist():
+    for slot, start, position, count, accepted, *_ in torch.stack(batch.rows, 1).tolist():
         if not count:
             continue
         pages = states.table[:, slot].long()

@@ -38,6 +38,7 @@ class AttentionChoice(NamedTuple):
 
     settings: Settings
     few_rows_decode_tile: Tile  # in place of the settings' own, when all programs run at once
+    shared_tile: Tile  # for a prefix that several rows share
     reason: str
 
 
@@ -58,7 +59,9 @@ def choose_attention(chip: Chip, head_bytes: int, fp8_cache: bool, measured: Set
     few_rows_tile = settings.decode_tile
     if chip.few_rows_decode_tiles and settings.decode_tile == table.decode_tile:
         few_rows_tile = tile_for(chip.few_rows_decode_tiles, head_bytes)
-    return AttentionChoice(settings, few_rows_tile, "measured by paceline tune" if measured else chip.reason)
+    shared_tile = tile_for(chip.shared_tiles, head_bytes) if chip.shared_tiles else table.prefill_tile
+    reason = "measured by paceline tune" if measured else chip.reason
+    return AttentionChoice(settings, few_rows_tile, shared_tile, reason)
 
 
 def key_for(chip: Chip, dtype: torch.dtype, kv_cache_dtype: str, head_size: int, queries_per_kv_head: int) -> Key:

@@ -74,6 +74,7 @@ class KernelChecks:
             "advance": self._advance,
             "decode attention": partial(self._attend, _DECODES),
             "prefill attention": partial(self._attend, _PREFILLS),
+            "attention over a shared prefix": partial(self._attend, [Row(150), Row(144), Row(200)], shared_blocks=9),
             "latent attention": partial(self._attend_latent, 0),
             "sparse latent attention": partial(self._attend_latent, 32),
             "gated delta net": self._delta_net,
@@ -211,17 +212,18 @@ class KernelChecks:
             divide_by_roots(form, qkv, norm, mean_squares(form, qkv, norm))
         yield tuple(copies)
 
-    def _attend(self, rows: list[Row], fp8_cache: bool = False) -> Pairs:
-        problem = self._attention(rows, fp8_cache)
+    def _attend(self, rows: list[Row], fp8_cache: bool = False, shared_blocks: int = 0) -> Pairs:
+        problem = self._attention(rows, fp8_cache, shared_blocks)
         yield problem.bind("triton")(), problem.expected
 
     def _attend_latent(self, num_selected: int) -> Pairs:
         workload, heads = Workload([Row(150), Row(31, 3)], _BLOCK_SIZE), LatentHeads(10, 512, 64, 0.05, num_selected)
         yield tuple(map(LatentProblem(workload, heads, self._dtype, self._device).run, self._forms))
 
-    def _attention(self, rows: list[Row], fp8_cache: bool = False) -> AttentionProblem:
+    def _attention(self, rows: list[Row], fp8_cache: bool = False, shared_blocks: int = 0) -> AttentionProblem:
         kind = Kind(_HEADS, 0, self._dtype, (self._launch.chip.fp8 or fp8.STANDARD) if fp8_cache else self._dtype)
-        return AttentionProblem(Workload(rows, _BLOCK_SIZE), kind, self._launch, self._device)
+        workload = Workload(rows, _BLOCK_SIZE, shared_blocks=shared_blocks)
+        return AttentionProblem(workload, kind, self._launch, self._device)
 
     def _prepared(self, form: Launcher, workload: Workload) -> tuple[Tables, Scratch]:
         tables, scratch = workload.place(self._device, _VOCAB_SIZE)

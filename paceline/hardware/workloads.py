@@ -38,9 +38,15 @@ class Row(NamedTuple):
 
 
 class Workload:
-    """A plan over `rows`, of which the decoding ones come first. Row i has slot i, and its blocks lie scattered."""
+    """A plan over `rows`, of which the decoding ones come first. Row i has slot i, and its blocks lie scattered.
 
-    def __init__(self, rows: Sequence[Row], block_size: int, tokens_per_row: int = 1, num_steps: int = 1) -> None:
+    With `shared_blocks`, all rows decode, and begin with that many of the first row's blocks.
+    """
+
+    def __init__(
+        self, rows: Sequence[Row], block_size: int, tokens_per_row: int = 1, num_steps: int = 1, shared_blocks: int = 0
+    ) -> None:
+        self._shared_blocks = shared_blocks
         self._rows = rows
         self._num_steps = num_steps
         self._positions, self._counts = positions, counts = np.array([row[:2] for row in rows], np.int32).T
@@ -51,9 +57,8 @@ class Workload:
         spans = np.stack([np.arange(len(rows)), counts.cumsum() - counts, counts, positions], 1)[counts > 1].tolist()
         contexts = tuple(self._limits[counts == 1].repeat(tokens_per_row).tolist())
         prefills = tuple(Prefill(*each) for each in spans)
-        self.shape = Shape(
-            int(counts.sum()) * tokens_per_row, len(contexts), bool(prefills), tokens_per_row, contexts, prefills
-        )
+        sizes = int(counts.sum()) * tokens_per_row, len(contexts)
+        self.shape = Shape(*sizes, bool(prefills), tokens_per_row, contexts, prefills, bool(shared_blocks))
 
     def plan(self, groups: Sequence[CacheGroup] = (FullGroup(),)) -> Plan:
         """Its pages are the first of a cache of `cache_blocks(groups)`."""
@@ -89,6 +94,10 @@ class Workload:
         config = EngineConfig.parse({"model": "none", "max_num_seqs": len(self._rows), "block_size": self.block_size})
         tables = Tables(config, self.max_len, vocab_size, [FullGroup()], device)
         tables.apply(self.plan())
+        if count := self._shared_blocks:
+            tables.block_tables[0][:, 1:, :count] = tables.block_tables[0][:, :1, :count]
+            tables.rows.prefix_ids[: len(self._rows)] = 1
+            tables.rows.prefix_lengths[: len(self._rows)] = count * self.block_size
         return tables, Scratch(tables, self.capacity(device))
 
     def _blocks(self, group: CacheGroup) -> np.ndarray:

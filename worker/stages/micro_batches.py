@@ -113,6 +113,7 @@ def _select(plan: Plan, positions: np.ndarray, counts: np.ndarray, lengths: np.n
         positions=positions[rows],
         counts=counts[rows],
         limits=limits[rows],
+        prefixes=plan.prefixes and plan.prefixes.of(rows),
         logprob_rows=[places[row] for row in plan.logprob_rows if row in places],
         scorings=[
             structs.replace(each, row=places[each.row], position=span.start + 1, count=len(span))

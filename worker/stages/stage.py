@@ -43,7 +43,7 @@ class _Turn(NamedTuple):
 
     batch: MicroBatch
     run: Pass
-    rows: Tensor  # the slots, the limits, and whether each row draws
+    rows: Tensor  # the tables' rows, then whether each row draws
 
 
 class _Awaited(NamedTuple):
@@ -91,15 +91,15 @@ class Stage:
     def _cut(self, plan: Plan) -> list[_Turn]:
         stepper, turns = self._stepper, []
         for batch in self._cutter.cut(plan):
-            rows = np.zeros((3, len(stepper.tables.rows.slots)), np.int32)
-            rows[:, : len(batch.rows)] = batch.plan.slots, batch.plan.limits, batch.draws
+            rows = stepper.tables.lay_out(batch.plan.slots, batch.plan.limits, batch.plan.prefixes)
+            rows = np.vstack([rows, np.pad(batch.draws, (0, rows.shape[1] - len(batch.draws)))])
             turns.append(_Turn(batch, Pass(batch.plan, stepper, self._graphs), upload(rows, stepper.hidden.device)))
         return turns
 
     def _forward(self, turn: _Turn) -> None:
         stepper = self._stepper
         self._settle(set(turn.batch.plan.slots.tolist()))
-        stepper.tables.set_rows(turn.rows[:2])
+        stepper.tables.set_rows(turn.rows[:-1])
         if stepper.model.embedding is None:
             self._receive(stepper.hidden[: turn.run.shape.num_tokens])
         turn.run.forward()
@@ -133,7 +133,7 @@ class Stage:
         rows = torch.stack([scratch.rows.slots, scratch.rows.counts, scratch.row_drafts])
         if not draws.all():
             early = rows.clone()
-            rows[1] *= turn.rows[2]
+            rows[1] *= turn.rows[-1]
             early[1] -= rows[1]
             self._advance(early, drawn)
         if draws.any():

@@ -12,7 +12,7 @@ from paceline.worker.step.tables import Field, Tables
 @Operation
 def draft(tables: Tables, scratch: Scratch, num_rows: int, config: SpeculativeConfig) -> None:
     """Writes after each live row's tokens what followed the longest, then latest, earlier match of its ending."""
-    for row, (slot, limit) in enumerate(torch.stack(tables.rows, 1)[:num_rows].tolist()):
+    for row, (slot, limit, *_) in enumerate(torch.stack(tables.rows, 1)[:num_rows].tolist()):
         length, status = tables.slots.records[slot, [Field.LENGTH, Field.STATUS]].tolist()
         count = min(config.num_speculative_tokens, limit - length) if status == RUNNING else 0
         tokens, scratch.row_drafts[row] = tables.slots.tokens[slot], 0

@@ -41,6 +41,7 @@ class Graphs:
         width = 1 + config.num_draft_tokens
         self._rows = {width: bucket_sizes(min(config.num_slots, MAX_SPECULATIVE_TOKENS // width))}
         self._rows[1] = bucket_sizes(config.num_slots)
+        self._sharing_rows = {width: _coarse(sizes) for width, sizes in self._rows.items() if stepper.shares_prefixes}
         self._mixed_tokens = bucket_sizes(min(MAX_CAPTURED_TOKENS, stepper.max_tokens), smallest=32)
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
 
@@ -52,7 +53,11 @@ class Graphs:
         can_capture = self._stepper.can_capture
         shapes = [self._mixed_shape(size) for size in self._mixed_tokens[::-1] if can_capture(True)]
         row_shapes = [(rows, width) for width, sizes in sorted(self._rows.items()) for rows in sizes[::-1]]
-        shapes += [_decode_shape(*each) for each in row_shapes if can_capture(False)]
+        if can_capture(False):
+            shapes += [_decode_shape(*each, False) for each in row_shapes]
+            shapes += [
+                _decode_shape(rows, width, True) for width, sizes in self._sharing_rows.items() for rows in sizes
+            ]
         forwards: dict[Hashable, Callable[[], None]] = {
             shape: partial(self._stepper.forward, shape) for shape in shapes
         }
@@ -114,15 +119,23 @@ class Graphs:
     def _bucket(self, shape: Shape) -> Shape:
         if shape.has_prefills:
             return self._mixed_shape(_round_up(shape.num_tokens, self._mixed_tokens))
-        width = shape.tokens_per_row
-        return _decode_shape(_round_up(shape.num_tokens // width, self._rows[width]), width)
+        width, sizes = shape.tokens_per_row, self._sharing_rows if shape.shares_prefixes else self._rows
+        return _decode_shape(_round_up(shape.num_tokens // width, sizes[width]), width, shape.shares_prefixes)
 
     def _mixed_shape(self, num_tokens: int) -> Shape:
-        return Shape(num_tokens, min(num_tokens, self._num_slots), has_prefills=True)
+        """Beside a prompt, looking for shared prefixes costs too little to deserve graphs that do not."""
+        num_rows = min(num_tokens, self._num_slots)
+        return Shape(num_tokens, num_rows, has_prefills=True, shares_prefixes=self._stepper.shares_prefixes)
 
 
-def _decode_shape(num_rows: int, tokens_per_row: int) -> Shape:
-    return Shape(num_rows * tokens_per_row, num_rows * tokens_per_row, tokens_per_row=tokens_per_row)
+def _coarse(sizes: list[int]) -> list[int]:
+    """About a third of them, since each graph lengthens the start."""
+    return [size for size in sizes[:-1] if size in (4, 16) or size % 32 == 0] + sizes[-1:]
+
+
+def _decode_shape(num_rows: int, tokens_per_row: int, shares_prefixes: bool) -> Shape:
+    num_tokens = num_rows * tokens_per_row
+    return Shape(num_tokens, num_tokens, tokens_per_row=tokens_per_row, shares_prefixes=shares_prefixes)
 
 
 def _round_up(size: int, sizes: list[int]) -> int:

@@ -1,5 +1,6 @@
 """One pass of a plan's rows through a rank's layers, and the way of its results to the host."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -53,7 +54,8 @@ class Pass:
         self._stepper = stepper
         self._graphs = graphs
         self._starts = np.cumsum(plan.counts) - plan.counts
-        self.shape = shape_of(plan.positions, plan.counts, plan.limits, 1 + plan.num_draft_tokens)
+        shape = shape_of(plan.positions, plan.counts, plan.limits, 1 + plan.num_draft_tokens)
+        self.shape = replace(shape, shares_prefixes=True) if plan.prefixes and stepper.shares_prefixes else shape
         width = self.shape.tokens_per_row
         self._scored = (np.array(plan.logprob_rows, np.int64)[:, None] * width + np.arange(width)).ravel()
         self._scored_on_device = upload(self._scored, stepper.hidden.device) if len(self._scored) else None

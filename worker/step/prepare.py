@@ -11,7 +11,7 @@ from paceline.worker.step.tables import Field, Tables
 
 @Operation
 def prepare(tables: Tables, scratch: Scratch, shape: Shape) -> None:
-    (slots, limits), width, num_tokens = tables.rows, shape.tokens_per_row, shape.num_tokens
+    (slots, limits, *_), width, num_tokens = tables.rows, shape.tokens_per_row, shape.num_tokens
     records = tables.slots.records[slots]
     computed, length = scratch.rows.positions.copy_(records[:, Field.COMPUTED]), records[:, Field.LENGTH]
     live = (records[:, Field.STATUS] == RUNNING) & (computed < limits)

@@ -31,6 +31,8 @@ class Stepper:
         drafting = self.draft_model.mixers if self.draft_model else []
         self._mixers = self.model.mixers + drafting
         self.cores = list(dict.fromkeys(mixer.core for mixer in self._mixers))
+        finds_prefixes = config.enable_prefix_caching and config.num_slots > 1
+        self.shares_prefixes = finds_prefixes and any(core.shares_prefixes for core in self.cores)
         needs = needs_by_stage(cache_needs(self.model.mixers, drafting), rank.collectives)
         self.layout = CacheLayout(needs, config.block_size, rank.collectives.stage)
         self.tables = Tables(config, rank.max_model_len, rank.spec.vocab_size, self.layout.groups, device)
@@ -107,4 +109,6 @@ class Stepper:
             if size < 2 * self._config.num_slots:
                 self.finish(rows, 1)
         width = 1 + self._config.num_draft_tokens
-        self.forward(Shape(width, width, tokens_per_row=width, decode_contexts=(1,) * width), num_samples=1)
+        shape = Shape(width, width, False, width, (1,) * width, shares_prefixes=self.shares_prefixes)
+        self.forward(shape, num_samples=1)
+        self.drafter.follow(shape)

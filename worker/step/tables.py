@@ -16,7 +16,7 @@ from torch import Tensor
 
 from paceline.cache_groups import CacheGroup
 from paceline.config import EngineConfig
-from paceline.protocol import MAX_STOP_IDS, RUNNING, Admission, BlockUpdates, Plan
+from paceline.protocol import MAX_STOP_IDS, RUNNING, Admission, BlockUpdates, Plan, Prefixes
 
 
 class Field(IntEnum):
@@ -49,6 +49,8 @@ _RECORD = struct.Struct(f"={Field.TEMPERATURE:d}I{len(Field) - Field.TEMPERATURE
 class PlanRows(NamedTuple):
     slots: Tensor
     limits: Tensor  # 0 for a row that the plan does not use
+    prefix_ids: Tensor
+    prefix_lengths: Tensor
 
 
 class SlotTables(NamedTuple):
@@ -77,7 +79,7 @@ class Tables:
         lengths = [_padded(group.most_blocks(max_model_len, config.block_size), 4) for group in groups]
         widths = (len(Field), max_model_len + 1, MAX_STOP_IDS, vocab_width, vocab_width, vocab_width // 32)
         shapes = [
-            (2, max(16, 1 << (num_slots - 1).bit_length())),
+            (len(PlanRows._fields), max(16, 1 << (num_slots - 1).bit_length())),
             *((num_slots, width) for width in widths),
             *((group.pages_per_block, num_slots, length) for group, length in zip(groups, lengths, strict=True)),
         ]
@@ -91,10 +93,8 @@ class Tables:
         self.block_tables = views[len(widths) :]  # for each cache group, [lanes, slots, blocks]
 
     def apply(self, plan: Plan) -> None:
-        rows = np.zeros(self._rows.shape, np.int32)
-        rows[:, : len(plan.slots)] = plan.slots, plan.limits
         writes = [
-            _cells(self._rows, 0, rows.ravel()),
+            _cells(self._rows, 0, self.lay_out(plan.slots, plan.limits, plan.prefixes).ravel()),
             *map(_block_cells, self.block_tables, plan.block_updates),
             *(write for admission in plan.admissions for write in self._admit(admission)),
         ]
@@ -104,6 +104,14 @@ class Tables:
         addresses, values = (upload(np.concatenate(part), self._arena.device) for part in zip(*writes, strict=True))
         self._arena.scatter_(0, addresses, values)
 
+    def lay_out(self, slots: np.ndarray, limits: np.ndarray, prefixes: Prefixes | None = None) -> np.ndarray:
+        """The values of `rows`, on the host."""
+        rows = np.zeros(self._rows.shape, np.int32)
+        rows[:2, : len(slots)] = slots, limits
+        if prefixes:
+            rows[2:, : len(slots)] = prefixes.ids, prefixes.lengths
+        return rows
+
     def shadow(self) -> "Tables":
         """The same tables, but with rows and records of their own."""
         other = copy.copy(self)
@@ -112,7 +120,7 @@ class Tables:
         return other
 
     def set_rows(self, rows: Tensor) -> None:
-        """Replaces the slots and the limits that `apply` wrote."""
+        """Replaces the rows that `apply` wrote."""
         self._rows.copy_(rows)
 
     def set_masks(self, slots: Sequence[int], masks: Sequence[bytes]) -> None:

@@ -70,8 +70,7 @@ class SmallModel(Drafter):
         while (left := ends - positions).any():
             counts = np.clip(len(self._hidden) - (left.cumsum() - left), 0, left)
             order = np.concatenate([np.flatnonzero(counts == 1), np.flatnonzero(counts > 1)])
-            rows = np.zeros((2, len(shadow.rows.slots)), np.int32)
-            rows[:, : len(order)] = slots[order], (limits := (positions + counts)[order])
+            rows = shadow.lay_out(slots[order], limits := (positions + counts)[order])
             records[slots, Field.COMPUTED] = positions
             shadow.set_rows(upload(rows, device))
             shadow.slots.records.copy_(upload(records, device))
