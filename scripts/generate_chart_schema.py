@@ -72,7 +72,7 @@ def _widened(options: list[Schema]) -> Schema:
     if kinds == ["boolean"]:
         return {"type": ["boolean", "null"]}
     if "string" in kinds:
-        patterns = {"pattern": option["pattern"] for option in options if "pattern" in option}
+        patterns = {key: value for option in options for key, value in option.items() if key == "pattern"}
         return {"type": ["string", "number", "object", "null"]} | patterns
     if not kinds:
         return {"enum": [*choices, *(str(choice) for choice in choices if not isinstance(choice, str)), None]}
