@@ -53,6 +53,7 @@ class Chip:
     dtype: torch.dtype  # what "auto" means; bfloat16 yields to a float16 checkpoint
     fp8: torch.dtype | None = None  # the format that the hardware multiplies
     pairs_bfloat16: bool = False  # one instruction computes two such numbers, as on every chip it does two of float16
+    doubles_operands: bool = False  # both halves of a wave hold all that a matrix instruction multiplies
     slow_fp8_casts: bool = False  # Triton converts that format in software, at several times the cost of our shifts
     prefill: Backend = "triton"
     decode: Backend = "triton"
@@ -171,6 +172,7 @@ _RDNA3 = Chip(
     dtype=torch.bfloat16,
     reason="WMMA runs the paged kernels",
     pcie_only=True,
+    doubles_operands=True,
     # Its WMMA holds each operand twice, so wide heads fit into 256 registers only when spread over many warps.
     prefill_tiles={128: Tile(64, 32, 4, 1), 256: Tile(64, 16, 8, 1), 1024: Tile(16, 16, 16, 1)},
     fp8_prefill_tiles={
@@ -191,6 +193,7 @@ _RDNA3 = Chip(
 _RDNA4 = replace(
     _RDNA3,
     name="gfx1200",
+    doubles_operands=False,
     fp8_prefill_tiles={},
     fp8=torch.float8_e4m3fn,
     slow_fp8_casts=True,
@@ -202,6 +205,7 @@ _RDNA2 = replace(
     _RDNA3,
     name="gfx1030",
     matrix_instruction=None,
+    doubles_operands=False,
     dtype=torch.float16,
     product_tiles={16: Tile(32, 32, 4, 1), 64: Tile(64, 16, 8, 1)},
     expert_tiles={16: Tile(32, 32, 4, 1), 64: Tile(64, 16, 8, 1)},

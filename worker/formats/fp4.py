@@ -53,10 +53,7 @@ class Fp4:
     def weights(self, matrix: Matrix, launch: Launcher) -> Weights:
         from paceline.worker.formats.triton_codes import mxfp4, nvfp4
 
-        assert matrix.steps is not None
-        decode, width = nvfp4 if self.step_dtype == fp8.STANDARD else mxfp4, matrix.data.shape[1] * 8
-        layout = 8, width // matrix.steps.shape[1], width, launch.chip.pairs_bfloat16
-        return Weights(matrix.data, matrix.scales, 0, decode, matrix.steps, None, *layout)
+        return matrix.packed_weights(launch.chip, nvfp4 if self.step_dtype == fp8.STANDARD else mxfp4, 8)
 
 
 MXFP4 = Fp4(32, torch.float8_e8m0fnu)  # steps are powers of two, and rows have no scale

@@ -44,8 +44,4 @@ class Integers:
     def weights(self, matrix: Matrix, launch: Launcher) -> Weights:
         from paceline.worker.formats.triton_codes import integers
 
-        assert matrix.steps is not None
-        per_word = 32 // self.bits
-        width = matrix.data.shape[1] * per_word
-        layout = per_word, width // matrix.steps.shape[1], width, launch.chip.pairs_bfloat16
-        return Weights(matrix.data, None, 0, integers, matrix.steps, matrix.zeros, *layout)
+        return matrix.packed_weights(launch.chip, integers, 32 // self.bits)

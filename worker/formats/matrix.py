@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from paceline.device.chips import Chip
 from paceline.device.launcher import Launcher
 from paceline.worker.tensors import Cut, Tensors
 
@@ -26,7 +27,8 @@ class Weights(NamedTuple):
     per_word: int = 1
     run: int = 0  # how many inputs share a step and a zero, a power of two
     width: int = 0  # the inputs: as a constant, it tells the compiler how rows are aligned
-    pairs_bfloat16: bool = False  # as the chip does
+    pairs_bfloat16: bool = False  # these two as in `Chip`
+    doubles_operands: bool = False
 
 
 class Format(Protocol):
@@ -97,6 +99,12 @@ class Matrix(NamedTuple):
 
     def weights(self, launch: Launcher) -> Weights:
         return self.format.weights(self, launch)
+
+    def packed_weights(self, chip: Chip, decode: Any, per_word: int) -> Weights:
+        assert self.steps is not None
+        width = self.data.shape[1] * per_word
+        layout = per_word, width // self.steps.shape[1], width, chip.pairs_bfloat16, chip.doubles_operands
+        return Weights(self.data, self.scales, 0, decode, self.steps, self.zeros, *layout)
 
     def rows(self, selection: slice | Tensor) -> "Matrix":
         return _combined([self], lambda parts: parts[0][selection])

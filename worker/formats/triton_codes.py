@@ -1,8 +1,7 @@
 """From words of codes to weights, in few instructions: these functions set the pace of a packed matrix.
 
-Each takes `words` of [rows, words], and `steps` and `zeros` of [rows, runs], and gives [rows, columns]. They use
-nothing but broadcasts and arithmetic, so that Triton has each thread decode just what its matrix instruction takes.
-The paired ones compute two weights an instruction, in a 16-bit type.
+Each takes `words` of [rows, words], and `steps` and `zeros` of [rows, runs], and gives [rows, columns]. Where the chip
+computes two 16-bit numbers an instruction, neighbours stay together in their 32 bits from the word to the product.
 """
 
 import triton
@@ -14,18 +13,23 @@ from paceline.worker.formats.matrix import Weights
 
 @triton.jit
 def integers(weights: Weights, words: tl.tensor, steps: tl.tensor, zeros: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    NUM_CODES: tl.constexpr = 16 if weights.per_word == 8 else 256
-    zeros = tl.full(steps.shape, NUM_CODES // 2, tl.float32) if zeros is None else zeros.to(tl.float32)
-    if NUM_CODES == 16 and (steps.dtype == tl.float16 or (steps.dtype == tl.bfloat16 and weights.pairs_bfloat16)):
+    NIBBLES: tl.constexpr = weights.per_word == 8
+    zeros = tl.full(steps.shape, 8 if NIBBLES else 128, tl.float32) if zeros is None else zeros.to(tl.float32)
+    if NIBBLES:
+        pairs = (words[:, :, None] >> (tl.arange(0, 4) * 4)) & 0x000F000F
+        first, second = pairs & 0xFF, pairs >> 16
+    else:
+        pairs = words[:, :, None] >> (tl.arange(0, 2) * 16)
+        first, second = pairs & 0xFF, (pairs >> 8) & 0xFF
+    if NIBBLES and (steps.dtype == tl.float16 or (steps.dtype == tl.bfloat16 and weights.pairs_bfloat16)):
         # As it stands, a code is a subnormal number. One step takes it to (code - zero) / 512, exactly.
-        codes = _halves((words[:, :, None] >> (tl.arange(0, 4) * 4)) & 0x000F000F, steps.dtype)
+        codes = _halves(pairs, steps.dtype)
         factor = tl.full(codes.shape, 2.0**15 if steps.dtype == tl.float16 else 2.0**124, steps.dtype)
         values = tl.fma(codes, factor, _spread((zeros * -(2.0**-9)).to(steps.dtype), codes))
         values *= _spread((steps * 512).to(steps.dtype), codes)
         result = values if values.dtype == dtype else _narrowed(values.to(tl.float32), dtype, EXACT=False)
     else:
-        codes = _flat((words[:, :, None] >> _places(weights.per_word)) & (NUM_CODES - 1)).to(tl.float32)
-        wide = steps.to(tl.float32)
+        codes, wide = _joined(first, second).to(tl.float32), steps.to(tl.float32)
         result = _narrowed(tl.fma(codes, _spread(wide, codes), _spread(-wide * zeros, codes)), dtype, EXACT=False)
     return result
 
@@ -43,30 +47,28 @@ def nvfp4(weights: Weights, words: tl.tensor, steps: tl.tensor, zeros: tl.tensor
 
 @triton.jit
 def _floats(weights: Weights, words: tl.tensor, steps: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """The sign and the other three bits each go to their place in a wider type, whose exponent has a higher bias."""
+    """The sign and the other three bits each go to their place in a 16-bit type, whose exponent has a higher bias."""
     HALF: tl.constexpr = dtype == tl.float16
+    tops = words[:, :, None] << (12 - tl.arange(0, 4) * 4)
+    pairs = tops & -0x7FFF8000 | ((tops >> 3) & 0x0E000E00 if HALF else (tops >> 6) & 0x01C001C0)
     if HALF or (dtype == tl.bfloat16 and weights.pairs_bfloat16):
-        tops = words[:, :, None] << (12 - tl.arange(0, 4) * 4)
-        sizes = (tops >> 3) & 0x0E000E00 if HALF else (tops >> 6) & 0x01C001C0
-        codes = _halves(tops & -0x7FFF8000 | sizes, dtype)
+        codes = _halves(pairs, dtype)
         result = codes * tl.full(codes.shape, 2.0**14 if HALF else 2.0**126, dtype) * _spread(steps.to(dtype), codes)
     else:
-        bits = _flat((words[:, :, None] << (28 - _places(8)) >> 6) & -0x7E400000)
-        result = _narrowed(bits.to(tl.float32, bitcast=True) * 2.0**126 * _spread(steps, bits), dtype, EXACT=True)
+        codes = _joined(pairs << 16, pairs & -0x10000).to(tl.float32, bitcast=True)
+        result = _narrowed(codes * 2.0**126 * _spread(steps, codes), dtype, EXACT=True)
     return result
 
 
 @triton.jit
-def _places(PER_WORD: tl.constexpr) -> tl.tensor:
-    """The lowest bit of each code in its word."""
-    codes = tl.arange(0, PER_WORD)
-    return codes // 2 * 4 + codes % 2 * 16 if PER_WORD == 8 else codes * 8
+def _halves(pairs: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return _joined(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(dtype, bitcast=True)
 
 
 @triton.jit
-def _halves(pairs: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """From [rows, words, 4], each of which holds two numbers."""
-    return _flat(tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))).to(dtype, bitcast=True)
+def _joined(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    """Only after a join does Triton have each thread decode what it multiplies, with no trip through shared memory."""
+    return _flat(tl.join(first, second))
 
 
 @triton.jit

@@ -36,6 +36,9 @@ def unpacked(
     cells = start // weights.per_word + tl.arange(0, DEPTH // weights.per_word)[None, :]
     runs = start // weights.run + tl.arange(0, DEPTH // RUN)[None, :]
     words = _load(weights.data + rows[:, None] * WORDS + cells, None if WHOLE else cells < WORDS)
+    if weights.doubles_operands and dtype != tl.float16:
+        # This sum changes nothing, but Triton then decodes each weight once, and hands it on through shared memory.
+        words = tl.sum(tl.join(words, words * 0), 2)
     places, present = rows[:, None] * RUNS + runs, None if WHOLE else runs < RUNS
     zeros = None if weights.zeros is None else _load(weights.zeros + places, present)
     return weights.decode(weights, words, _load(weights.steps + places, present), zeros, dtype)
