@@ -57,8 +57,10 @@ def linear(
     inputs = inputs if norm is None else normalize(launch, inputs, norm)
     narrow = fused_linear(launch, inputs, Linear(plain(down)))
     narrow.view(len(inputs), unused.shape[1], -1).masked_fill_(unused[: len(inputs), :, None], 0)
-    out = fused_linear(launch, inputs, Linear(layer.matrix, layer.bias), None, out, accumulate)
-    return activate(launch, fused_linear(launch, narrow, Linear(plain(up)), None, out, True), layer.epilogue)
+    out = fused_linear(launch, narrow, Linear(plain(up)), None, out, accumulate)
+    # The long product comes second, since its arithmetic hides the reading of `out`.
+    out = fused_linear(launch, inputs, Linear(layer.matrix, layer.bias), None, out, True)
+    return activate(launch, out, layer.epilogue)
 
 
 @Operation
