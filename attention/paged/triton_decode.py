@@ -53,6 +53,7 @@ def decode(
         WIDTH=padded_size(heads),
         TILE=tile.columns,
         SLICES=launch.chip.num_slices(padded_size(heads), tile),
+        SLOW_CASTS=launch.chip.slow_bfloat16_casts,
         tile=tile,
     )
     merge_spans(launch, lists.merges, partition.max_merges(num_tokens, shared is not None), partials, out, shared)
@@ -73,6 +74,7 @@ def _decode_spans(
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
     SLICES: tl.constexpr,
+    SLOW_CASTS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     GROUP: tl.constexpr = heads.num_queries // heads.num_kv
@@ -94,7 +96,8 @@ def _decode_spans(
     own, used = kv_head * GROUP + rows, rows < GROUP
     cells, filled = own[:, None] * heads.size + dims, used[:, None] & (dims < heads.size)
     queries = tl.load(queries_ptr + token * QUERY_STRIDE + cells, mask=filled, other=0.0)
-    sums = attend_range(queries, None, empty_sums(ROWS, WIDTH), cache, heads, context, begin, end, TILE, True, SLICES)
+    sums = empty_sums(ROWS, WIDTH)
+    sums = attend_range(queries, None, sums, cache, heads, context, begin, end, TILE, True, SLICES, SLOW_CASTS)
     if sinks_ptr is None:
         attended, log_masses = normalized(sums, None)
     else:  # they count once for each token

@@ -26,6 +26,7 @@ def prefill(launch: Launcher, tile: Tile, window: int, lists: WorkLists, operand
         WIDTH=padded_size(heads),
         TILE=tile.columns,
         SLICES=launch.chip.num_slices(padded_size(heads), tile),
+        SLOW_CASTS=launch.chip.slow_bfloat16_casts,
         tile=tile,
     )
 
@@ -45,6 +46,7 @@ def _prefill_tiles(
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
     SLICES: tl.constexpr,
+    SLOW_CASTS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     OUT_STRIDE: tl.constexpr = heads.num_queries * heads.size
@@ -65,9 +67,10 @@ def _prefill_tiles(
             edge = tl.maximum(position + 1 - WINDOW, 0)
         else:
             edge = position // TILE * TILE
-            sums = attend_range(queries, None, sums, cache, heads, context, 0, edge, TILE, False, SLICES)
+            sums = attend_range(queries, None, sums, cache, heads, context, 0, edge, TILE, False, SLICES, SLOW_CASTS)
+        own, end = position + rows, position + length
         sums = attend_range(
-            queries, position + rows, sums, cache, heads, context, edge, position + length, TILE, True, SLICES, WINDOW
+            queries, own, sums, cache, heads, context, edge, end, TILE, True, SLICES, SLOW_CASTS, WINDOW
         )
         attended = normalized(sums, None)[0] if sinks_ptr is None else normalized(sums, tl.load(sinks_ptr + head))[0]
         first_out = out_ptr + token * OUT_STRIDE + head * heads.size

@@ -48,6 +48,7 @@ def attend_shared(
         WIDTH=padded_size(heads),
         TILE=tile.columns,
         SLICES=launch.chip.num_slices(padded_size(heads), tile),
+        SLOW_CASTS=launch.chip.slow_bfloat16_casts,
         tile=tile,
     )
     return partials._replace(pieces=lists.pieces)
@@ -126,6 +127,7 @@ def _shared_spans(
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
     SLICES: tl.constexpr,
+    SLOW_CASTS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Programs loop over any excess of spans."""
@@ -142,7 +144,7 @@ def _shared_spans(
         queries = tl.load(queries_ptr + starts[:, None] + dims, mask=filled, other=0.0)
         context = context_of(cache, heads, tl.load(entry + SLOT) * table_stride, kv_head)
         begin, end, sums = tl.load(entry + BEGIN), tl.load(entry + END), empty_sums(ROWS, WIDTH)
-        sums = attend_range(queries, None, sums, cache, heads, context, begin, end, TILE, True, SLICES)
+        sums = attend_range(queries, None, sums, cache, heads, context, begin, end, TILE, True, SLICES, SLOW_CASTS)
         attended, log_masses = normalized(sums, None)
         cells = (tl.load(entry + FIRST_PARTIAL) + nth * tl.load(entry + SPLITS)) * heads.num_queries + own
         tl.store(partials.attended + cells[:, None] * heads.size + dims, attended, mask=filled)

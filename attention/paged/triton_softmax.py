@@ -7,6 +7,7 @@ import triton.language as tl
 
 from paceline.attention.paged.layout import Heads, PagedCache
 from paceline.device.tiles import power_of_2
+from paceline.device.triton_bfloat16 import narrowed
 from paceline.device.triton_fp8 import widen
 from paceline.device.triton_slices import mixed, products, rejoined, sliced
 
@@ -67,6 +68,7 @@ def attend_range(
     TILE: tl.constexpr,
     RAGGED: tl.constexpr,  # the range need not be a whole number of tiles
     SLICES: tl.constexpr,
+    SLOW_CASTS: tl.constexpr,  # as the chip's to bfloat16
     WINDOW: tl.constexpr = 0,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     WIDTH: tl.constexpr = queries.shape[1]
@@ -99,5 +101,6 @@ def attend_range(
         decay = tl.exp2(peak - new_peak)
         peak, mass = new_peak, mass * decay + tl.sum(weights, 1)
         values = widen(tl.load(values_ptr + cells, mask=loaded, other=0.0), queries.dtype)
-        total = mixed(weights.to(queries.dtype), sliced(values, SLICES), total * decay[:, None])
+        weights = narrowed(weights, queries.dtype) if SLOW_CASTS else weights.to(queries.dtype)
+        total = mixed(weights, sliced(values, SLICES), total * decay[:, None])
     return rejoined(total), peak, mass

@@ -53,6 +53,7 @@ class Chip:
     dtype: torch.dtype  # what "auto" means; bfloat16 yields to a float16 checkpoint
     fp8: torch.dtype | None = None  # the format that the hardware multiplies
     pairs_bfloat16: bool = False  # one instruction computes two such numbers, as on every chip it does two of float16
+    slow_bfloat16_casts: bool = False  # Triton rounds to it in software
     doubles_operands: bool = False  # both halves of a wave hold all that a matrix instruction multiplies
     slow_fp8_casts: bool = False  # Triton converts that format in software, at several times the cost of our shifts
     prefill: Backend = "triton"
@@ -137,6 +138,7 @@ _CDNA2 = Chip(
     shared_bytes=64 * KIB,
     matrix_instruction="mfma",
     dtype=torch.bfloat16,
+    slow_bfloat16_casts=True,
     reason="MFMA runs the paged kernels",
     # Chosen to need at most 256 registers with Triton 3.7, which leaves room for a second wave on each SIMD.
     prefill_tiles={
@@ -162,7 +164,7 @@ _CDNA3 = replace(
     blas="hipblaslt",
     environment={**_CDNA2.environment, "HSA_NO_SCRATCH_RECLAIM": "1"},
 )
-_CDNA4 = replace(_CDNA3, name="gfx950", shared_bytes=160 * KIB, fp8=torch.float8_e4m3fn)
+_CDNA4 = replace(_CDNA3, name="gfx950", shared_bytes=160 * KIB, fp8=torch.float8_e4m3fn, slow_bfloat16_casts=False)
 _RDNA3 = Chip(
     name="gfx1100",
     target="hip",
@@ -170,6 +172,7 @@ _RDNA3 = Chip(
     shared_bytes=64 * KIB,
     matrix_instruction="wmma",
     dtype=torch.bfloat16,
+    slow_bfloat16_casts=True,
     reason="WMMA runs the paged kernels",
     pcie_only=True,
     doubles_operands=True,

@@ -7,6 +7,7 @@ computes two 16-bit numbers an instruction, neighbours stay together in their 32
 import triton
 import triton.language as tl
 
+from paceline.device.triton_bfloat16 import narrowed
 from paceline.device.triton_fp8 import widen
 from paceline.worker.formats.matrix import Weights
 
@@ -27,10 +28,10 @@ def integers(weights: Weights, words: tl.tensor, steps: tl.tensor, zeros: tl.ten
         factor = tl.full(codes.shape, 2.0**15 if steps.dtype == tl.float16 else 2.0**124, steps.dtype)
         values = tl.fma(codes, factor, _spread((zeros * -(2.0**-9)).to(steps.dtype), codes))
         values *= _spread((steps * 512).to(steps.dtype), codes)
-        result = values if values.dtype == dtype else _narrowed(values.to(tl.float32), dtype, EXACT=False)
+        result = values if values.dtype == dtype else narrowed(values.to(tl.float32), dtype)
     else:
         codes, wide = _joined(first, second).to(tl.float32), steps.to(tl.float32)
-        result = _narrowed(tl.fma(codes, _spread(wide, codes), _spread(-wide * zeros, codes)), dtype, EXACT=False)
+        result = narrowed(tl.fma(codes, _spread(wide, codes), _spread(-wide * zeros, codes)), dtype)
     return result
 
 
@@ -56,7 +57,7 @@ def _floats(weights: Weights, words: tl.tensor, steps: tl.tensor, dtype: tl.cons
         result = codes * tl.full(codes.shape, 2.0**14 if HALF else 2.0**126, dtype) * _spread(steps.to(dtype), codes)
     else:
         codes = _joined(pairs << 16, pairs & -0x10000).to(tl.float32, bitcast=True)
-        result = _narrowed(codes * 2.0**126 * _spread(steps, codes), dtype, EXACT=True)
+        result = narrowed(codes * 2.0**126 * _spread(steps, codes), dtype, EXACT=True)
     return result
 
 
@@ -80,12 +81,3 @@ def _flat(values: tl.tensor) -> tl.tensor:
 def _spread(by_run: tl.tensor, like: tl.tensor) -> tl.tensor:
     RUNS: tl.constexpr = by_run.shape[1]
     return _flat(tl.broadcast_to(by_run[:, :, None], [like.shape[0], RUNS, like.shape[1] // RUNS]))
-
-
-@triton.jit
-def _narrowed(values: tl.tensor, dtype: tl.constexpr, EXACT: tl.constexpr) -> tl.tensor:
-    """Most AMD chips round to bfloat16 in five instructions. With no NaN, and ties away from 0, one or none will do."""
-    if dtype == tl.bfloat16:
-        bits = values.to(tl.int32, bitcast=True)
-        values = ((bits if EXACT else bits + 0x8000) >> 16).to(tl.int16).to(dtype, bitcast=True)
-    return values.to(dtype)
