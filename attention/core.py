@@ -50,8 +50,5 @@ class Core(Protocol):
 
     def can_capture(self, has_prefills: bool) -> bool: ...
 
-    def warm_up(self) -> None:
-        """Prepares what inert steps do not reach."""
-
     def begin_step(self, batch: Batch) -> None:
         """Works out once what all its layers need."""

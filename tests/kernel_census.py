@@ -13,8 +13,8 @@ def package_sources():
     return {path.relative_to(root).as_posix(): path.read_text() for path in paths}
 
 
-def launched_kernels():
-    """The names of the `triton.jit` functions that return nothing, and that no other one calls."""
+def launched_kernels(chip):
+    """The names of the `triton.jit` functions that return nothing, that no other one calls, and that suit the chip."""
     nodes = [node for source in package_sources().values() for node in ast.walk(ast.parse(source))]
     functions = [node for node in nodes if isinstance(node, ast.FunctionDef)]
     jitted = [node for node in functions if any("jit" in ast.unparse(each) for each in node.decorator_list)]
@@ -25,4 +25,4 @@ def launched_kernels():
     }
     kernels = [name for name in names if name not in called]
     assert len(set(kernels)) == len(kernels), "reports name a kernel without its module, so no two may share a name"
-    return set(kernels)
+    return set(kernels) - (set() if chip.dense_prefill else {"_join_parts"})

@@ -3,8 +3,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from paceline.attention.paged import dense_prefill
 from paceline.attention.paged.dispatch import Kind, PagedAttention
-from paceline.attention.paged.layout import Heads
+from paceline.attention.paged.layout import Heads, Part
 from paceline.device import fp8
 from paceline.device.tiles import Tile
 from paceline.device.tuning import choose_attention
@@ -31,10 +32,16 @@ def check_attention(
     core.begin_step(batch)
     torch.manual_seed(0)
     qkv, cache = core.new_qkv(shape).normal_(), state.paged_cache(heads, kind.cache_dtype, lambda x: x.fill_(torch.nan))
-    start, expected = 0, {}
+    start, expected, own = (
+        0,
+        {},
+        slice(heads.num_queries * heads.size, (heads.num_queries + 2 * heads.num_kv) * heads.size),
+    )
     for slot, each in zip(state.slots, rows, strict=True):
         positions = torch.arange(each["computed"] + each["count"], device=DEVICE)
-        vectors = torch.randn(len(positions), 2, heads.num_kv, heads.size, device=DEVICE).to(kind.cache_dtype)
+        vectors = torch.randn(len(positions), 2, heads.num_kv, heads.size, device=DEVICE).to(dtype)
+        qkv[start : start + each["count"], own] = vectors[each["computed"] :].flatten(1)
+        vectors = vectors.to(kind.cache_dtype)
         held = positions[max(each["computed"] + 1 - window, 0) if window else 0 :]
         cache.vectors[cache.table[slot, held // BLOCK_SIZE], :, :, held % BLOCK_SIZE] = vectors[held]
         queries = qkv[start : start + each["count"]].unflatten(1, (-1, heads.size))[:, : heads.num_queries]
@@ -117,3 +124,32 @@ def test_the_widest_heads_with_a_slice_for_each_warp(dtype):
     tiles = {1024: Tile(16, 32, 4, 1)}
     launch, rows = launcher(widest_head=256, decode_tiles=tiles, prefill_tiles=tiles), [row(150), row(40, count=20)]
     check_attention("triton", Heads(2, 1, 512, 0.04), dtype, rows=rows, launch=launch)
+
+
+@pytest.mark.parametrize("cache_dtype", [None, fp8.STANDARD])
+def test_long_chunks_are_joined_from_their_parts(cache_dtype, monkeypatch):
+    """A formula stands in for cuDNN, and the lengths are small."""
+    calls = []
+
+    def attend(queries, vectors, scale, is_causal=False):
+        calls.append(vectors.shape[2])
+        keys, values = vectors.repeat_interleave(len(queries) // vectors.shape[1], 1)
+        scores = queries @ keys.mT * scale
+        scores = scores.masked_fill(torch.ones_like(scores).triu(1).bool() & is_causal, -torch.inf)
+        return Part((scores.softmax(2) @ values).transpose(0, 1).contiguous(), scores.logsumexp(2))
+
+    monkeypatch.setattr(dense_prefill, "_attend", attend)
+    monkeypatch.setattr(dense_prefill, "_PIECES", (64, 32))
+    monkeypatch.setattr(dense_prefill.DensePrefill, "padded_length", lambda _, row: 48 if row.length > 30 else None)
+    monkeypatch.setattr("paceline.attention.paged.dispatch.suits", lambda *_: True)
+    rows = [row(50), row(0, count=37), row(75, count=20), row(9, count=48), row(64, count=31), row(175, count=40)]
+    launch = launcher(dense_prefill=True, prefill="triton", decode="triton", fp8=None)
+    check_attention(None, Heads(4, 2, 80, 0.11, gated=True), torch.float32, 0, rows, launch, cache_dtype=cache_dtype)
+    assert calls == [48, 48, 48, 64, 48, 64, 64, 32]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("size", "cache_dtype"), [(128, None), (256, None), (64, fp8.STANDARD)])
+def test_long_chunks_at_their_real_lengths(size, cache_dtype):
+    rows = [row(50), row(0, count=3000), row(12501, count=2600)]
+    check_attention(None, Heads(4, 2, size, size**-0.5), torch.bfloat16, rows=rows, cache_dtype=cache_dtype)

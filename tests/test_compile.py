@@ -65,7 +65,7 @@ def test_every_kernel_compiles_fits_and_spills_nothing(chip, compiler):
             assert 100 < narrow < 4 * wide, kernel
 
     unused = {"_prefill_tiles"} if entry.prefill != "triton" else set()
-    assert {each.kernel for each in reports} == {name.lstrip("_") for name in launched_kernels() - unused}
+    assert {each.kernel for each in reports} == {name.lstrip("_") for name in launched_kernels(entry) - unused}
     for kernel in {"_decode_spans", "_prefill_tiles"} - unused:
         variants = [each.variant for each in launches if each.kernel.name == kernel]
         found = {(word, "over-2GiB" in variant) for variant in variants for word in variant.split()}

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from paceline.commands import main
+from paceline.device.chips import CHIPS
 from paceline.hardware import doctor, probes
 from paceline.hardware.cluster_doctor import check_gpu_count, differences
 from paceline.hardware.diagnoses import diagnose
@@ -168,7 +169,7 @@ def test_every_kernel_is_checked_and_passes():
     for check in KernelChecks(launch, launch.chip.dtype, DEVICE).by_name().values():
         for actual, expected in check():
             require_close(actual, expected)
-    assert launched == launched_kernels()
+    assert launched == launched_kernels(CHIPS["gfx942"])
 
 
 def test_a_wrong_kernel_is_named_and_the_others_still_run(monkeypatch):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from paceline.device.chips import CHIPS
 from tests.kernel_census import launched_kernels
 
 pytestmark = [
@@ -34,7 +35,7 @@ def test_every_kernel_equals_its_reference(chip):
     causes = {name: each["cause"] for name, each in results.items() if each["verdict"] != "passed"}
     assert [name for name in causes if results[name]["verdict"] == "failed"] == [], causes
     passed = {kernel for name in results.keys() - causes for kernel in results[name]["kernels"]}
-    assert launched_kernels() - passed == NOT_EMULATED[chip], causes
+    assert launched_kernels(CHIPS[chip]) - passed == NOT_EMULATED[chip], causes
     assert NOT_EMULATED[chip] or not causes
 
 

@@ -156,8 +156,7 @@ def _run_every_variant(stepper: Stepper, max_model_len: int) -> None:
     for power in range(CHUNK_ROWS.bit_length() if stepper.model.head else 0):
         count = min(2**power, max_model_len, stepper.max_tokens)
         score_prompt(stepper, PromptScoring(0, 0, count, 0), slot=0, first_token=0)
-    for core in stepper.cores:
-        core.warm_up()
+    stepper.warm_up_mixers(max_model_len)
 
 
 def _gpu_cache_bytes(config: EngineConfig, stepper: Stepper, max_model_len: int, held_at_first: int) -> int:

@@ -40,9 +40,6 @@ class LatentCore:
     def can_capture(self, has_prefills: bool) -> bool:
         return self.launch.runs_triton
 
-    def warm_up(self) -> None:
-        """Inert steps reach all its kernels."""
-
     def begin_step(self, batch: Batch) -> None:
         if self.launch.runs_triton:
             from paceline.attention.paged.triton_work_lists import list_work

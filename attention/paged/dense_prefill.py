@@ -1,42 +1,92 @@
-"""Attention over a long prompt with no cached prefix, through cuDNN, straight from the step's own keys and values.
+"""Attention for a long chunk of a prompt through cuDNN: a causal part over the chunk, and full parts over the cache.
 
-cuDNN builds a plan for each length, so a prompt is read as the next of a few lengths, all planned at warm-up.
-The tokens after its end cannot change its result, since attention is causal, as long as they are finite.
+cuDNN builds a plan for each pair of lengths, so there are only a few, all planned at warm-up. A chunk is read as the
+next of those lengths. The tokens after its end cannot change its result, as long as they are finite. The cache is
+copied out in pieces of fixed lengths, and the kernel that joins the parts reads what is left.
 """
+
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from paceline.attention.paged.layout import Heads
+from paceline.attention.batch import Prefill
+from paceline.attention.paged.layout import Heads, PagedCache, Part
+from paceline.device import fp8
+from paceline.device.launcher import Launcher
+from paceline.device.tiles import Tile
 
 _SHORTEST = 3072  # shorter steps are captured whole, with the paged kernel
 _LONGEST = 16384
-_MIN_FILL = 0.87  # below it the padding costs more than cuDNN gains
+_PIECES = (8192, 2048)
+# Below these the padding costs more than cuDNN gains. In the causal part it counts twice.
+_MIN_FILL, _MIN_FILL_BEHIND_PIECES = 0.87, 0.75
 
 
 def suits(heads: Heads, dtype: torch.dtype) -> bool:
-    return dtype.itemsize == 2 and heads.size <= 256
+    return dtype.itemsize == 2 and heads.size <= 256 and heads.size % 8 == 0
 
 
-def planned_lengths(max_tokens: int) -> list[int]:
-    step = 1024 if max_tokens <= 8192 else 2048
-    return [
-        length for length in range(step, _LONGEST + 1, step) if length >= _SHORTEST and length * _MIN_FILL <= max_tokens
-    ]
+class DensePrefill:
+    def __init__(self, launch: Launcher, tile: Tile, heads: Heads, max_tokens: int) -> None:
+        self._launch = launch
+        self._tile = tile
+        self._heads = heads
+        step = 1024 if max_tokens <= 8192 else 2048
+        lengths = range(_SHORTEST + -_SHORTEST % step, _LONGEST + 1, step)
+        self._lengths = [each for each in lengths if each * _MIN_FILL <= max_tokens and each - step < max_tokens]
+
+    def padded_length(self, row: Prefill) -> int | None:
+        """None if the paged kernel had better take the chunk."""
+        fill = _MIN_FILL if row.position < _PIECES[0] else _MIN_FILL_BEHIND_PIECES
+        return next((length for length in self._lengths if length * fill <= row.length <= length), None)
+
+    def warm_up(self, cache: PagedCache, dtype: torch.dtype, max_model_len: int) -> None:
+        for length in self._lengths:
+            qkv = cache.vectors.new_zeros(length, self._heads.qkv_width, dtype=dtype)
+            most_cached = max_model_len - int(length * _MIN_FILL_BEHIND_PIECES)
+            for position in (1, *_PIECES) if most_cached > 0 else ():
+                if position <= most_cached:
+                    self.attend(qkv, Prefill(0, 0, 1, position), cache, cache.table.new_zeros(1))
+
+    def attend(self, qkv: Tensor, row: Prefill, cache: PagedCache, slot: Tensor) -> Tensor:
+        """From the chunk's [padded length, qkv_width] to [length, heads, head_size]."""
+        heads = self._heads
+        vectors = qkv.unflatten(1, (-1, heads.size)).transpose(0, 1)
+        queries, own = vectors[: heads.num_queries], vectors[heads.num_queries :][: 2 * heads.num_kv]
+        if cache.vectors.itemsize == 1:  # as later tokens will see them, or a reply would depend on the chunks
+            largest = fp8.LARGEST[cache.vectors.dtype]
+            own[:, : row.length] = own[:, : row.length].clamp(-largest, largest).to(cache.vectors.dtype)
+        whole = _attend(queries, own.unflatten(0, (2, -1)), heads.scale, is_causal=True)
+        if row.position:
+            from paceline.attention.paged.triton_join import join
+
+            blocks, pieces = cache.table.index_select(0, slot)[0], list(_pieces(row.position))
+            rest = range(pieces[-1].stop if pieces else 0, row.position)
+            for piece in pieces or [range(0)]:
+                part = _attend(queries, _copied(cache, blocks, piece, qkv.dtype), heads.scale) if piece else None
+                join(self._launch, self._tile, heads, qkv[: row.length], whole, part, cache, blocks, rest)
+                rest = range(0)
+        return whole.attended[: row.length]
 
 
-def padded_length(count: int, lengths: list[int]) -> int | None:
-    return next((length for length in lengths if length * _MIN_FILL <= count <= length), None)
+def _pieces(num_tokens: int) -> Iterator[range]:
+    start = 0
+    for size in _PIECES:
+        while start + size <= num_tokens:
+            yield range(start, start := start + size)
 
 
-def attend(heads: Heads, qkv: Tensor) -> Tensor:
-    """[length, qkv_width] to [length, heads, head_size]."""
-    parts = qkv.view(1, len(qkv), -1, heads.size)[:, :, : heads.num_queries + 2 * heads.num_kv].transpose(1, 2)
-    queries, keys, values = parts.split([heads.num_queries, heads.num_kv, heads.num_kv], dim=1)
-    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
-        out = functional.scaled_dot_product_attention(
-            queries, keys, values, is_causal=True, scale=heads.scale, enable_gqa=True
-        )
-    return out[0].transpose(0, 1)
+def _copied(cache: PagedCache, blocks: Tensor, piece: range, dtype: torch.dtype) -> Tensor:
+    """Keys and values, [2, kv_heads, tokens, head_size]."""
+    pages = blocks[piece.start // cache.block_size : piece.stop // cache.block_size]
+    words = cache.vectors.view(torch.int64).permute(1, 2, 0, 3, 4)[:, :, pages]  # which torch moves fastest
+    return words.contiguous().view(cache.vectors.dtype).flatten(2, 3).to(dtype)
+
+
+def _attend(queries: Tensor, vectors: Tensor, scale: float, is_causal: bool = False) -> Part:
+    """`vectors` are as from `_copied`. torch's public call does not give the sums of the weights."""
+    attended, log_masses, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
+        queries[None], vectors[:1], vectors[1:], None, True, is_causal=is_causal, scale=scale
+    )
+    return Part(attended[0].transpose(0, 1).contiguous(), log_masses.reshape(queries.shape[:2]).contiguous())

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from paceline.attention.batch import Batch, Prefill, Shape
 from paceline.attention.core import Capacity, TokenCache
-from paceline.attention.paged import dense_prefill, torch_backends
+from paceline.attention.paged import torch_backends
+from paceline.attention.paged.dense_prefill import DensePrefill, suits
 from paceline.attention.paged.layout import Heads, Operands, PagedCache
 from paceline.attention.paged.work_lists import Partition, SharedLists, WorkLists
 from paceline.device.chips import Backend
@@ -64,26 +65,21 @@ class PagedAttention:
         self.shares_prefixes = (
             self._decode_backend == "triton" and not kind.window and self._shared_partition.tile_tokens > 1
         )
-        plain = not (kind.window or heads.softcap or kind.has_sinks) and dense_prefill.suits(heads, kind.dtype)
+        plain = not (kind.window or heads.softcap or kind.has_sinks) and suits(heads, kind.dtype)
         dense = launch.chip.dense_prefill and plain and not forced
-        self._dense_lengths = dense_prefill.planned_lengths(capacity.max_tokens) if dense else []
-        self._dense: dict[Prefill, int] = {}  # the step's prompts that go to cuDNN, and the length each is read as
+        self._dense_prefill = DensePrefill(launch, settings.prefill_tile, heads, capacity.max_tokens if dense else 0)
+        self._dense: dict[Prefill, int] = {}  # the step's chunks that go to cuDNN, and the length each is read as
         self._paged: list[Prefill] = []
 
     def can_capture(self, has_prefills: bool) -> bool:
         return self._decode_backend == "triton" and (self._prefill_backend == "triton" or not has_prefills)
 
-    def warm_up(self) -> None:
-        heads = self.kind.heads
-        for length in self._dense_lengths:
-            dense_prefill.attend(
-                heads, torch.zeros(length, heads.qkv_width, dtype=self.kind.dtype, device=self._device)
-            )
+    def warm_up(self, cache: PagedCache, max_model_len: int) -> None:
+        self._dense_prefill.warm_up(cache, self.kind.dtype, max_model_len)
 
     def begin_step(self, batch: Batch) -> None:
-        fresh = [row for row in batch.shape.prefills if row.position == 0] if self._dense_lengths else []
-        lengths = [dense_prefill.padded_length(row.length, self._dense_lengths) for row in fresh]
-        self._dense = {row: length for row, length in zip(fresh, lengths, strict=True) if length}
+        padded_length = self._dense_prefill.padded_length
+        self._dense = {row: length for row in batch.shape.prefills if (length := padded_length(row))}
         self._paged = [row for row in batch.shape.prefills if row not in self._dense]
         if "triton" not in (self._decode_backend, self._prefill_backend):
             return
@@ -111,7 +107,9 @@ class PagedAttention:
         """Returns [tokens, heads * head_size]. The rows of inert tokens are undefined."""
         heads, shape, dense = self.kind.heads, batch.shape, self._dense
         attended = {
-            row: dense_prefill.attend(heads, qkv[row.start : row.start + padded])[: row.length]
+            row: self._dense_prefill.attend(
+                qkv[row.start : row.start + padded], row, cache, batch.rows.slots[row.row, None]
+            )
             for row, padded in dense.items()
         }
         if dense and shape.prefills[0].length == shape.num_tokens:

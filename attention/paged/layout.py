@@ -44,3 +44,10 @@ class Operands(NamedTuple):
     cache: PagedCache
     out: Tensor  # of the queries' shape, and contiguous
     sinks: Tensor | None  # float32, for each head: a score that takes part in the softmax but has no value
+
+
+class Part(NamedTuple):
+    """What a chunk's queries get from a part of their context."""
+
+    attended: Tensor  # [tokens, heads, head_size]
+    log_masses: Tensor  # float32 [heads, tokens]: the natural logarithm of the weights' sum

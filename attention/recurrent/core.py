@@ -28,9 +28,6 @@ class DeltaCore:
     def can_capture(self, has_prefills: bool) -> bool:
         return True
 
-    def warm_up(self) -> None:
-        """Inert steps reach all of it."""
-
     def begin_step(self, batch: Batch) -> None:
         if batch.shape.has_prefills:
             list_chunks(self._launch, batch, self._chunks)

@@ -59,7 +59,7 @@ class Chip:
     prefill: Backend = "triton"
     decode: Backend = "triton"
     reason: str
-    dense_prefill: bool = False  # long prompts without a cached prefix go to cuDNN
+    dense_prefill: bool = False  # long chunks of prompts go to cuDNN
     dependent_launch: bool = False
     inline_ptx: bool = False
     # Attention's tiles go by the bytes of one head's vector: 256 is head size 128 in 16 bits.

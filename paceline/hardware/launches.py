@@ -141,6 +141,7 @@ def _warm_up(recorder: Launcher, case: Case, dtype: torch.dtype) -> None:
     for size in case.cache_bytes:
         stepper.allocate_cache(size * len(spec.layers) // stepper.layout.block_bytes, _CONTEXT)
         stepper.run_every_size()
+        stepper.warm_up_mixers(_CONTEXT)
 
 
 def _mix_whole_experts(recorder: Launcher, settings: dict[str, Any], num_ranks: int) -> None:

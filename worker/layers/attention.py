@@ -66,6 +66,9 @@ class Attention(Mixer):
         if self._rotations:
             self._turning = self._turning._replace(rotations=self._rotations.table(max_model_len))
 
+    def warm_up(self, max_model_len: int) -> None:
+        self.core.warm_up(self._cache, max_model_len)
+
     def begin(self, batch: Batch, hidden: Tensor, norm: Norm | None) -> Tensor:
         launch, heads, padded = self._launch, self.core.kind.heads, self.core.new_qkv(batch.shape)
         qkv = linear(launch, hidden, self._qkv, norm, out=padded[: len(hidden)])

@@ -31,3 +31,6 @@ class Mixer(Part):
     @abstractmethod
     def attach(self, memory: LayerMemory, max_model_len: int) -> None:
         """Gives it its cache. A first one serves for measuring, and the last for good."""
+
+    def warm_up(self, max_model_len: int) -> None:
+        """Prepares what inert steps do not reach, for all mixers that share its core."""

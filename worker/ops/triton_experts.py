@@ -89,7 +89,7 @@ def _multiply(launch: Launcher, inputs: Tensor, layer: Linear, groups: _Groups, 
         tile = tile._replace(rows=min(tile.rows, 128))
     most_own = min(num_pairs, len(groups.chosen) * num_experts)
     most_tiles = num_pairs if groups.members is None else min(most_own, (most_own + num_experts * (rows - 1)) // rows)
-    columns = max(16, min(tile.columns * 2 // inputs.itemsize, weights.group or power_of_2(depth)))
+    tile_depth = max(16, min(tile.columns * 2 // inputs.itemsize, weights.group or power_of_2(depth)))
     out = inputs.new_empty((num_pairs, layer.num_outputs // num_experts))
     launch(
         _grouped_product,
@@ -100,8 +100,8 @@ def _multiply(launch: Launcher, inputs: Tensor, layer: Linear, groups: _Groups, 
         INPUTS=depth,
         ROWS=rows,
         HEIGHT=tile.rows,
-        DEPTH=columns,
-        SLICES=min(tile.slices, columns // 16),
+        DEPTH=tile_depth,
+        SLICES=min(tile.slices, tile_depth // 16),
         WIDTH=power_of_2(num_experts),
         tile=tile,
     )

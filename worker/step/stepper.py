@@ -99,6 +99,10 @@ class Stepper:
             drawn = deal.collect(own.drawn[:, None]).flatten()
             samples.drawn[: len(drawn)] = drawn
 
+    def warm_up_mixers(self, max_model_len: int) -> None:
+        for mixer in {each.core: each for each in self._mixers}.values():
+            mixer.warm_up(max_model_len)
+
     def run_every_size(self) -> None:
         """Inert steps that launch every variant which a step can: variants change only at a power of two."""
         for power in range((self.max_tokens - 1).bit_length() + 1):
