@@ -115,9 +115,9 @@ def test_the_fastest_right_candidate_wins(tiny, monkeypatch):
     """With made-up times. The tile that seems fastest decodes wrongly, and all ways to prefill tie."""
     real_decode, last = triton_decode.decode, {}
 
-    def decode(launch, tile, partition, lists, operands, num_tokens):
+    def decode(launch, tile, partition, lists, operands, *rest):
         last["columns"] = tile.columns
-        real_decode(launch, tile, partition, lists, operands, num_tokens)
+        real_decode(launch, tile, partition, lists, operands, *rest)
         if tile.columns == 64:
             operands.out.mul_(1.01)
 

@@ -137,7 +137,7 @@ def test_a_4_bit_model_gets_its_own_tiles_and_threshold(tiny, layers, monkeypatc
 
     launch = Clocked(monkeypatch, cost)
     layers("llama", launch, "packed_tiles", "most_packed_tokens", "vector_tiles", "product_tiles")
-    monkeypatch.setattr(problems, "_PRODUCT_TOKENS", (1, 32))
+    monkeypatch.setattr(problems, "_PRODUCT_TOKENS", (1, 8, 32))
     awq = {"quant_method": "awq", "bits": 4, "group_size": 32}
     tiny_config("llama", intermediate_size=64, quantization_config=awq).save_pretrained(tmp_path)
     changes, trials = search(Specimen(EngineConfig(model=str(tmp_path), max_model_len=32), DEVICE, launch), monkeypatch)
@@ -224,5 +224,5 @@ def test_every_entry_has_candidates_that_the_file_accepts(chip):
 
 
 def test_every_table_of_tiles_is_tuned():
-    attentions = {name for name in CHANGEABLE if name.endswith(("prefill_tiles", "decode_tiles"))}
+    attentions = {name for name in CHANGEABLE if name.endswith(("prefill_tiles", "shared_tiles", "decode_tiles"))}
     assert {knob.field for knob in KNOBS} == CHANGEABLE - attentions

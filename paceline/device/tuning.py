@@ -59,7 +59,7 @@ def choose_attention(chip: Chip, head_bytes: int, fp8_cache: bool, measured: Set
     few_rows_tile = settings.decode_tile
     if chip.few_rows_decode_tiles and settings.decode_tile == table.decode_tile:
         few_rows_tile = tile_for(chip.few_rows_decode_tiles, head_bytes)
-    shared_tile = tile_for(chip.shared_tiles, head_bytes) if chip.shared_tiles else table.prefill_tile
+    shared_tile = tile_for(chip.shared_tiles, head_bytes) if chip.shared_tiles else settings.prefill_tile
     reason = "measured by paceline tune" if measured else chip.reason
     return AttentionChoice(settings, few_rows_tile, shared_tile, reason)
 
