@@ -64,6 +64,12 @@ def test_every_kernel_compiles_fits_and_spills_nothing(chip, compiler):
             wide, narrow = (max(size for is_narrow, size in sizes if is_narrow == each) for each in (False, True))
             assert 100 < narrow < 4 * wide, kernel
 
+    # Packed weights that went through shared memory once decoded would fill it beside the inputs.
+    for each in (each for each in reports if each.kernel == "matrix_product" and "PER_WORD=8" in each.variant):
+        sizes = dict(word.split("=") for word in each.variant.split() if "=" in word)
+        if entry.matrix_instruction == "mfma" and sizes["TOKENS"] == "16":
+            assert each.shared_bytes < 2 * int(sizes["DEPTH"]) * (int(sizes["HEIGHT"]) + 16), each.variant
+
     unused = {"_prefill_tiles"} if entry.prefill != "triton" else set()
     assert {each.kernel for each in reports} == {name.lstrip("_") for name in launched_kernels(entry) - unused}
     for kernel in {"_decode_spans", "_prefill_tiles"} - unused:

@@ -154,6 +154,7 @@ _CDNA2 = Chip(
     product_tiles={16: Tile(64, 128, 4, 2), 64: Tile(128, 64, 4, 2), 128: Tile(128, 64, 8, 2)},
     expert_tiles={16: Tile(64, 128, 4, 2), 64: Tile(128, 64, 4, 2), 128: Tile(128, 64, 8, 2)},
     packed_tiles={16: Tile(32, 256, 2, 2), 64: Tile(64, 128, 4, 2), 128: Tile(128, 64, 8, 2)},
+    short_packed_tiles={16: Tile(16, 512, 4, 2)},
     delta_tiles=DeltaTiles(Tile(32, 0, 4, 1), Tile(32, 0, 4, 1), Tile(0, 0, 4, 1), Tile(64, 32, 4, 1)),
     environment={"HIP_FORCE_DEV_KERNARG": "1"},
 )
