@@ -133,8 +133,8 @@ def test_long_chunks_are_joined_from_their_parts(cache_dtype, monkeypatch):
 
     def attend(queries, vectors, scale, is_causal=False):
         calls.append(vectors.shape[2])
-        keys, values = vectors.repeat_interleave(len(queries) // vectors.shape[1], 1)
-        scores = queries @ keys.mT * scale
+        keys, values = vectors[0].repeat_interleave(2 * queries.shape[1] // vectors.shape[1], 0).chunk(2)
+        scores = queries[0] @ keys.mT * scale
         scores = scores.masked_fill(torch.ones_like(scores).triu(1).bool() & is_causal, -torch.inf)
         return Part((scores.softmax(2) @ values).transpose(0, 1).contiguous(), scores.logsumexp(2))
 

@@ -52,12 +52,12 @@ class DensePrefill:
     def attend(self, qkv: Tensor, row: Prefill, cache: PagedCache, slot: Tensor) -> Tensor:
         """From the chunk's [padded length, qkv_width] to [length, heads, head_size]."""
         heads = self._heads
-        vectors = qkv.unflatten(1, (-1, heads.size)).transpose(0, 1)
-        queries, own = vectors[: heads.num_queries], vectors[heads.num_queries :][: 2 * heads.num_kv]
+        vectors = qkv.view(1, len(qkv), -1, heads.size).transpose(1, 2)
+        queries, own = vectors[:, : heads.num_queries], vectors.narrow(1, heads.num_queries, 2 * heads.num_kv)
         if cache.vectors.itemsize == 1:  # as later tokens will see them, or a reply would depend on the chunks
-            largest = fp8.LARGEST[cache.vectors.dtype]
-            own[:, : row.length] = own[:, : row.length].clamp(-largest, largest).to(cache.vectors.dtype)
-        whole = _attend(queries, own.unflatten(0, (2, -1)), heads.scale, is_causal=True)
+            largest, stored = fp8.LARGEST[cache.vectors.dtype], own[:, :, : row.length]
+            stored.copy_(stored.clamp(-largest, largest).to(cache.vectors.dtype))
+        whole = _attend(queries, own, heads.scale, is_causal=True)
         if row.position:
             from paceline.attention.paged.triton_join import join
 
@@ -78,15 +78,15 @@ def _pieces(num_tokens: int) -> Iterator[range]:
 
 
 def _copied(cache: PagedCache, blocks: Tensor, piece: range, dtype: torch.dtype) -> Tensor:
-    """Keys and values, [2, kv_heads, tokens, head_size]."""
+    """[1, 2 * kv_heads, tokens, head_size]: keys, then values."""
     pages = blocks[piece.start // cache.block_size : piece.stop // cache.block_size]
     words = cache.vectors.view(torch.int64).permute(1, 2, 0, 3, 4)[:, :, pages]  # which torch moves fastest
-    return words.contiguous().view(cache.vectors.dtype).flatten(2, 3).to(dtype)
+    return words.contiguous().view(cache.vectors.dtype).flatten(2, 3).flatten(0, 1).to(dtype)[None]
 
 
 def _attend(queries: Tensor, vectors: Tensor, scale: float, is_causal: bool = False) -> Part:
     """`vectors` are as from `_copied`. torch's public call does not give the sums of the weights."""
     attended, log_masses, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
-        queries[None], vectors[:1], vectors[1:], None, True, is_causal=is_causal, scale=scale
+        queries, *vectors.chunk(2, 1), None, True, is_causal=is_causal, scale=scale
     )
-    return Part(attended[0].transpose(0, 1).contiguous(), log_masses.reshape(queries.shape[:2]).contiguous())
+    return Part(attended[0].transpose(0, 1).contiguous(), log_masses.reshape(queries.shape[1:3]).contiguous())
