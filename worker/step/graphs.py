@@ -56,7 +56,7 @@ class Graphs:
         if can_capture(False):
             shapes += [_decode_shape(*each, False) for each in row_shapes]
             shapes += [
-                _decode_shape(rows, width, True) for width, sizes in self._sharing_rows.items() for rows in sizes
+                _decode_shape(rows, width, True) for width, sizes in self._sharing_rows.items() for rows in sizes[::-1]
             ]
         forwards: dict[Hashable, Callable[[], None]] = {
             shape: partial(self._stepper.forward, shape) for shape in shapes
