@@ -45,7 +45,7 @@ class DensePrefill:
         for length in self._lengths:
             qkv = cache.vectors.new_zeros(length, self._heads.qkv_width, dtype=dtype)
             most_cached = max_model_len - int(length * _MIN_FILL_BEHIND_PIECES)
-            for position in (1, *_PIECES) if most_cached > 0 else ():
+            for position in (1, *_PIECES):
                 if position <= most_cached:
                     self.attend(qkv, Prefill(0, 0, 1, position), cache, cache.table.new_zeros(1))
 

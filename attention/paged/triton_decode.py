@@ -10,8 +10,8 @@ from paceline.attention.paged.triton_softmax import (
     context_of,
     empty_sums,
     locate,
+    loop_settings,
     normalized,
-    padded_size,
 )
 from paceline.attention.paged.triton_work_lists import (
     SPAN_BEGIN,
@@ -48,13 +48,8 @@ def decode(
         (num_spans * heads.num_kv,),
         *(queries, heads, cache._replace(vectors=launch.readable(cache.vectors)), sinks, lists.spans, partials, out),
         cache.table.stride(0),
-        QUERY_STRIDE=heads.qkv_width,
         ROWS=max(tile.rows, power_of_2(heads.num_queries // heads.num_kv)),
-        WIDTH=padded_size(heads),
-        TILE=tile.columns,
-        SLICES=launch.chip.num_slices(padded_size(heads), tile),
-        SLOW_CASTS=launch.chip.slow_bfloat16_casts,
-        tile=tile,
+        **loop_settings(launch.chip, heads, tile),
     )
     merge_spans(launch, lists.merges, partition.max_merges(num_tokens, shared is not None), partials, out, shared)
 

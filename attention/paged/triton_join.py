@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from paceline.attention.paged.layout import Heads, PagedCache, Part
-from paceline.attention.paged.triton_softmax import LOG2_E, attend_range, context_of, normalized, padded_size
+from paceline.attention.paged.triton_softmax import LOG2_E, attend_range, context_of, loop_settings, normalized
 from paceline.device.launcher import Launcher
 from paceline.device.tiles import Tile, ceil_div
 from paceline.device.triton_sync import await_inputs
@@ -28,11 +28,8 @@ def join(
         (heads.num_queries, ceil_div(len(qkv), tile.rows)),
         *(qkv, heads, whole, part or whole, cache._replace(vectors=launch.readable(cache.vectors), table=blocks)),
         *(len(qkv), len(whole.attended), int(part is not None), rest.start, rest.stop),
-        QUERY_STRIDE=heads.qkv_width,
         ROWS=tile.rows,
-        WIDTH=padded_size(heads),
-        TILE=tile.columns,
-        tile=tile,
+        **loop_settings(launch.chip, heads, tile),
     )
 
 
@@ -52,6 +49,8 @@ def _join_parts(
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
+    SLICES: tl.constexpr,
+    SLOW_CASTS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     await_inputs(PDL)
@@ -70,7 +69,7 @@ def _join_parts(
     if begin < end:
         queries = tl.load(queries_ptr + tokens[:, None] * QUERY_STRIDE + head * heads.size + dims, filled, 0.0)
         context = context_of(cache, heads, 0, head // (heads.num_queries // heads.num_kv))
-        sums = attend_range(queries, None, sums, cache, heads, context, begin, end, TILE, True, 1, False)
+        sums = attend_range(queries, None, sums, cache, heads, context, begin, end, TILE, True, SLICES, SLOW_CASTS)
     attended, log_masses = normalized(sums, None)
     tl.store(whole.attended + cells, attended, filled)
     tl.store(whole.log_masses + lines, log_masses / LOG2_E, used)

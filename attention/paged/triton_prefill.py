@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from paceline.attention.paged.layout import Heads, Operands, PagedCache
-from paceline.attention.paged.triton_softmax import attend_range, context_of, empty_sums, normalized, padded_size
+from paceline.attention.paged.triton_softmax import attend_range, context_of, empty_sums, loop_settings, normalized
 from paceline.attention.paged.triton_work_lists import TILE_LENGTH, TILE_POSITION, TILE_SLOT, TILE_TOKEN, TILE_WIDTH
 from paceline.attention.paged.work_lists import WorkLists
 from paceline.device.launcher import Launcher
@@ -20,14 +20,9 @@ def prefill(launch: Launcher, tile: Tile, window: int, lists: WorkLists, operand
         (heads.num_queries, num_tiles),
         *(queries, heads, cache._replace(vectors=launch.readable(cache.vectors)), sinks, lists, out),
         cache.table.stride(0),
-        QUERY_STRIDE=heads.qkv_width,
         WINDOW=window,
         ROWS=tile.rows,
-        WIDTH=padded_size(heads),
-        TILE=tile.columns,
-        SLICES=launch.chip.num_slices(padded_size(heads), tile),
-        SLOW_CASTS=launch.chip.slow_bfloat16_casts,
-        tile=tile,
+        **loop_settings(launch.chip, heads, tile),
     )
 
 

@@ -10,7 +10,7 @@ import triton.language as tl
 from paceline.attention.batch import Rows, Shape
 from paceline.attention.paged.layout import Heads, Operands, PagedCache
 from paceline.attention.paged.triton_merge import PIECE_COUNT, PIECE_FIRST, PIECE_WIDTH, Partials
-from paceline.attention.paged.triton_softmax import attend_range, context_of, empty_sums, normalized, padded_size
+from paceline.attention.paged.triton_softmax import attend_range, context_of, empty_sums, loop_settings, normalized
 from paceline.attention.paged.work_lists import Partition, SharedLists
 from paceline.attention.triton_rows import find_rows
 from paceline.device.launcher import Launcher
@@ -43,13 +43,8 @@ def attend_shared(
         (heads.num_kv, 2 * partition.num_spans),
         *(queries, heads, cache._replace(vectors=launch.readable(cache.vectors)), lists, partials),
         cache.table.stride(0),
-        QUERY_STRIDE=heads.qkv_width,
         ROWS=tile.rows,
-        WIDTH=padded_size(heads),
-        TILE=tile.columns,
-        SLICES=launch.chip.num_slices(padded_size(heads), tile),
-        SLOW_CASTS=launch.chip.slow_bfloat16_casts,
-        tile=tile,
+        **loop_settings(launch.chip, heads, tile),
     )
     return partials._replace(pieces=lists.pieces)
 

@@ -1,12 +1,14 @@
 """The loop that decode and prefill share: an online softmax over a range of a paged context."""
 
 import math
+from typing import Any
 
 import triton
 import triton.language as tl
 
 from paceline.attention.paged.layout import Heads, PagedCache
-from paceline.device.tiles import power_of_2
+from paceline.device.chips import Chip
+from paceline.device.tiles import Tile, power_of_2
 from paceline.device.triton_bfloat16 import narrowed
 from paceline.device.triton_fp8 import widen
 from paceline.device.triton_slices import mixed, products, rejoined, sliced
@@ -15,8 +17,11 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 NO_SCORE = tl.constexpr(-1e30)  # a finite starting maximum, so that a wholly masked tile gives 0 rather than NaN
 
 
-def padded_size(heads: Heads) -> int:
-    return max(16, power_of_2(heads.size))
+def loop_settings(chip: Chip, heads: Heads, tile: Tile) -> dict[str, Any]:
+    """What every kernel around `attend_range` is launched with."""
+    width = max(16, power_of_2(heads.size))
+    sizes = {"QUERY_STRIDE": heads.qkv_width, "WIDTH": width, "TILE": tile.columns}
+    return sizes | {"SLICES": chip.num_slices(width, tile), "SLOW_CASTS": chip.slow_bfloat16_casts, "tile": tile}
 
 
 @triton.jit

@@ -66,7 +66,7 @@ def _packed_tiling(launch: Launcher, num_tokens: int, layer: Linear) -> Tiling:
     num_programs = ceil_div(layer.matrix.height, tile.rows) * ceil_div(power_of_2(num_tokens), tokens)
     if num_programs < launch.num_compute_units and num_tokens <= max(launch.chip.short_packed_tiles, default=0):
         tokens, tile, *_ = _tiling_by_tokens(launch.chip.short_packed_tiles, num_tokens)
-    return Tiling(tokens, tile, True, tile.slices)
+    return Tiling(tokens, tile, tall=True)
 
 
 def _tiling_by_tokens(tiles: Tiles, num_tokens: int) -> Tiling:

@@ -60,7 +60,7 @@ def vector_product(
 def matrix_product(
     launch: Launcher, tiling: Tiling, inputs: Inputs, layer: Linear, out: Tensor, accumulate: bool
 ) -> None:
-    (tile_tokens, tile, tall, slices), (num_tokens, num_inputs) = tiling, inputs.data.shape
+    (tile_tokens, tile, tall), (num_tokens, num_inputs) = tiling, inputs.data.shape
     weights = layer.matrix.weights(launch)
     depth = min(tile.columns, weights.group or tile.columns)
     launch(
@@ -73,7 +73,7 @@ def matrix_product(
         DEPTH=depth,
         EVEN=num_inputs % depth == 0,
         TALL=tall,
-        SLICES=1 if weights.group else min(slices, depth // 16),
+        SLICES=min(tile.slices, depth // 16) if layer.matrix.packed else 1,
         tile=tile,
     )
 

@@ -25,9 +25,9 @@ class Scratch:
             return torch.zeros(size, dtype=torch.int32, device=capacity.device)
 
         num_rows = len(tables.rows.slots)
-        self.rows = Rows._make(
-            getattr(tables.rows, name, zeros(num_rows)) for name in Rows._fields
-        )  # some are the plan's
+        planned = tables.rows
+        derived = {name: zeros(num_rows) for name in ("starts", "positions", "counts", "accepted")}
+        self.rows = Rows(planned.slots, prefix_ids=planned.prefix_ids, prefix_lengths=planned.prefix_lengths, **derived)
         self.row_drafts = zeros(num_rows)
         self.tokens = Tokens._make(zeros(capacity.max_tokens) for _ in Tokens._fields)
         self.samples = Samples._make(zeros(capacity.max_decode_tokens) for _ in Samples._fields)
