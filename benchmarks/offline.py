@@ -81,11 +81,11 @@ def requests(engine: ModuleType, workload: Workload) -> tuple[list[dict[str, lis
     return prompts, params
 
 
-def tokens_per_s(engine: ModuleType, llm: Any, workload: Workload) -> float:
+def tokens_per_s(engine: ModuleType, llm: Any, workload: Workload, **options: Any) -> float:
     """Output tokens; prompt tokens where each reply is a single token."""
     prompts, params = requests(engine, workload)
     start = time.perf_counter()
-    results = llm.generate(prompts, params, use_tqdm=False)
+    results = llm.generate(prompts, params, use_tqdm=False, **options)
     seconds = time.perf_counter() - start
     counts = [len(output.token_ids) for result in results for output in result.outputs]
     if counts != [each.max_tokens for each in params for _ in range(each.n)]:

@@ -81,6 +81,16 @@ def test_the_timed_path_agrees_with_transformers(qwen, lengths, max_tokens):
     judge.check(results[:: max(1, len(results) // 32)])
 
 
+def test_rows_behind_two_prefixes_and_none_agree_with_transformers(qwen):
+    llm, judge = qwen
+    stems = [each["prompt_token_ids"] for each in random_prompts(2500, 900, vocab_size=150000, seed=3)]
+    tails = [each["prompt_token_ids"] for each in random_prompts(*range(5, 53), vocab_size=150000, seed=4)]
+    prompts = [[*stems, []][index % 3] + tail for index, tail in enumerate(tails)]
+    judge.check(llm.generate(prompts, scored(40), use_tqdm=False)[::4])
+    (core,) = llm._driver._group._runner._stepper.cores
+    assert core._shared_lists.num_spans > 1
+
+
 @pytest.mark.parametrize("lengths", [range(8, 72), [5000, 9, 700]], ids=["captured", "chunked"])
 def test_embeddings_agree_with_transformers(qwen, lengths):
     llm, judge = qwen

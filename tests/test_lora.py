@@ -60,6 +60,16 @@ def test_several_adapters_and_none_share_a_batch(llm, adapters):
     assert llm.stats()["steps"] - before < 3 * 6
 
 
+@pytest.mark.gpu
+def test_graphs_serve_several_adapters_in_several_steps_a_plan(llm, adapters):
+    before = llm.stats()
+    check(llm, adapters, (40, 7))
+    after = llm.stats()
+    assert " graphs" in llm._driver.info.description
+    assert after["steps"] - before["steps"] > after["plans"] - before["plans"]
+    assert after["compiles_after_warmup"] == 0
+
+
 @pytest.mark.parametrize(
     "settings",
     [{"max_loras": 1}, {"max_loras": 2, "num_gpu_blocks_override": 7, "speculative_config": {}, "max_model_len": 64}],
