@@ -7,8 +7,8 @@ import torch
 
 from paceline.attention.core import LayerMemory
 from paceline.attention.latent import triton_select
-from paceline.attention.latent.core import LatentCore
-from paceline.attention.latent.layout import IndexQueries, KeyCache, LatentHeads, Queries
+from paceline.attention.latent.core import Kind, LatentCore
+from paceline.attention.latent.layout import HeadQueries, IndexQueries, KeyCache, LatentHeads
 from paceline.attention.latent.select import select
 from paceline.attention.latent.store import KeyTurning, turn_and_store
 from paceline.device import fp8
@@ -18,6 +18,8 @@ from tests.device_state import BLOCK_SIZE, DEVICE, DTYPES, FP8_HARDWARE, TORCH, 
 # A long context among short ones, an inert row, a first chunk, and a chunk that continues off a tile's edge.
 ROWS = [row(330), row(0), row(17, count=0), row(63), row(0, count=27), row(55, count=70, length=200)]
 FEW_ROWS = [row(330), row(0), row(17, count=0), row(14, count=9), row(140, count=3)]
+SMALL = LatentHeads(3, 32, 8, 24, 20, 0.2)
+DEEPSEEK, GLM = LatentHeads(20, 512, 64, 128, 128, 0.05), LatentHeads(4, 512, 64, 192, 256, 0.05)
 FORMS = {"triton": launcher(), "torch": TORCH}
 
 
@@ -44,10 +46,12 @@ def fill(state, rows, cache, draw):
     return seen
 
 
-def check_attention(launch, heads, dtype, rows=ROWS, cache_dtype=None, captured=False):
+def check_attention(launch, heads, dtype, rows=ROWS, cache_dtype=None, captured=False, piece_size=None):
+    """Returns the rows that took the expanded form."""
     torch.manual_seed(0)
     state, cache_dtype = State(rows), cache_dtype or dtype
-    core, shape = LatentCore(launch, heads, 0, cache_dtype, state.capacity), state.shape
+    core, shape = LatentCore(launch, Kind(heads, 0, dtype, cache_dtype, BLOCK_SIZE), state.capacity), state.shape
+    core._piece_size = piece_size or core._piece_size
     if captured:  # padded, and with nothing known of the rows
         shape = replace(shape, num_tokens=shape.num_tokens + 5, num_decode_tokens=len(rows), prefills=())
     batch, cache = state.prepare(launch, shape), key_cache(state, heads.key_size, cache_dtype)
@@ -58,26 +62,50 @@ def check_attention(launch, heads, dtype, rows=ROWS, cache_dtype=None, captured=
         for token, keys in seen.items():
             chosen = torch.randperm(len(keys), device=DEVICE)[: heads.num_selected].sort().values
             selected[token, : len(chosen)], seen[token] = chosen, keys[chosen]
-    sizes = (heads.latent_size, heads.rope_size)
-    queries = Queries(*(random(shape.num_tokens, heads.num_queries, size, dtype=dtype) for size in sizes))
-    out = core(queries, cache, batch, selected)
+    resting = random(shape.num_tokens, heads.num_queries, heads.resting_size + 16, dtype=dtype)[:, :, :-16]
+    queries = HeadQueries(resting, random(shape.num_tokens, heads.num_queries, heads.rope_size, dtype=dtype))
+    up = random(heads.num_queries, heads.resting_size + heads.value_size, heads.latent_size, dtype=dtype)
+    out = core(queries, up := up * heads.latent_size**-0.5, cache, selected)
+    keys_up, values_up = up.double().tensor_split([heads.resting_size], 1)
     for token, keys in seen.items():
-        weights = (torch.cat([each[token] for each in queries], 1).double() @ keys.T * heads.scale).softmax(1)
-        assert_close(out[token], weights @ keys[:, : heads.latent_size])
+        latent, turned = keys.tensor_split([heads.latent_size], 1)
+        scores = (resting[token, :, None].double() @ keys_up)[:, 0] @ latent.T + queries.turned[
+            token
+        ].double() @ turned.T
+        assert_close(out[token], (values_up @ ((scores * heads.scale).softmax(1) @ latent)[:, :, None])[:, :, 0])
+    return [each.row for each in core._contexts.prefills] if core._contexts else []
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("heads", [LatentHeads(3, 32, 8, 0.2), LatentHeads(20, 512, 64, 0.05)], ids=["small", "real"])
+@pytest.mark.parametrize("heads", [SMALL, DEEPSEEK, GLM], ids=["small", "deepseek", "glm"])
 def test_attention_equals_the_formula(form, heads, dtype):
-    check_attention(FORMS[form], heads, dtype, ROWS if heads.num_queries == 3 else FEW_ROWS)
+    rows, expanded = (ROWS, [4, 5]) if heads is SMALL else ([*FEW_ROWS, row(5, count=6)], [5])
+    assert check_attention(FORMS[form], heads, dtype, rows) == expanded
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("piece_size", [48, 112, 1024])
+def test_contexts_are_expanded_in_pieces_around_rows_that_are_not(form, piece_size, dtype):
+    """Pieces end inside a context, inside a chunk and between two contexts."""
+    rows = [row(1), row(0, count=33), row(90, count=4), row(100, count=80), row(0, count=2), row(50, count=3)]
+    assert check_attention(FORMS[form], SMALL, dtype, rows, piece_size=piece_size) == [1, 3, 4]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [DEEPSEEK, GLM], ids=["deepseek", "glm"])
+def test_long_chunks_at_their_real_lengths(heads):
+    rows = [row(900), row(4100, count=700), row(3000, count=40), row(0, count=1100)]
+    assert check_attention(launcher(), heads, torch.bfloat16, rows) == [1, 3]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("num_selected", [20, 200])
 def test_attention_sees_only_what_is_selected(form, num_selected, dtype):
-    check_attention(FORMS[form], LatentHeads(2, 32, 16, 0.2, num_selected), dtype, FEW_ROWS)
+    heads, rows = LatentHeads(2, 32, 16, 16, 16, 0.2, num_selected), [*FEW_ROWS, row(0, count=20), row(0, count=21)]
+    assert check_attention(FORMS[form], heads, dtype, rows) == ([5] if num_selected == 20 else [5, 6])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -85,7 +113,7 @@ def test_a_padded_batch_with_more_prompts_than_programs_and_a_slice_for_each_war
     rows = [row(70), *(row(index, count=3) for index in range(6))]
     check_attention(
         launcher(widest_head=32, latent_tiles={16: Tile(16, 32, 4, 1)}),
-        LatentHeads(2, 64, 16, 0.1),
+        LatentHeads(2, 64, 16, 16, 16, 0.1),
         dtype,
         rows,
         captured=True,
@@ -95,8 +123,8 @@ def test_a_padded_batch_with_more_prompts_than_programs_and_a_slice_for_each_war
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("hardware_format", FP8_HARDWARE)
 def test_a_cache_in_fp8(dtype, hardware_format):
-    launch, heads = launcher(fp8=hardware_format), LatentHeads(2, 32, 16, 0.2)
-    check_attention(launch, heads, dtype, FEW_ROWS, hardware_format or fp8.STANDARD)
+    launch, heads = launcher(fp8=hardware_format), LatentHeads(2, 32, 16, 16, 16, 0.2)
+    check_attention(launch, heads, dtype, [*FEW_ROWS, row(7, count=12)], hardware_format or fp8.STANDARD)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

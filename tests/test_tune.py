@@ -166,6 +166,7 @@ def test_timing_takes_the_best_sample_for_one_call(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_the_command_stores_a_result(tiny):
-    main(["tune", tiny()[0], "--max-num-seqs", "4"])
+@pytest.mark.parametrize("name", ["llama", "qwen3.5-moe"])
+def test_the_command_stores_a_result(tiny, name):
+    main(["tune", tiny(name)[0], "--max-num-seqs", "4"])
     assert [key.chip for part in read_tunings() for key in part] == [launcher().chip.name] * 2

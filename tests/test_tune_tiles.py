@@ -117,7 +117,12 @@ def test_a_gain_within_the_noise_changes_nothing(layers, monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "field"),
-    [("qwen3.5-moe", "delta_tiles"), ("deepseek-v3", "latent_tiles"), ("deepseek-v3.2", "index_tile")],
+    [
+        ("qwen3.5-moe", "delta_tiles"),
+        ("deepseek-v3", "latent_tiles"),
+        ("deepseek-v3", "expanded_tiles"),
+        ("deepseek-v3.2", "index_tile"),
+    ],
 )
 def test_each_kernel_of_a_mixer_is_tuned(layers, monkeypatch, name, field):
     monkeypatch.setattr(tiles, "_MAX_PASSES", 1)

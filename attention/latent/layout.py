@@ -9,11 +9,14 @@ from paceline.attention.core import LayerMemory
 
 
 class LatentHeads(NamedTuple):
-    """A token's key is its latent vector followed by a part that RoPE turns. The latent vector is also its value."""
+    """A token's cached key is its latent vector followed by a part that RoPE turns."""
 
     num_queries: int
     latent_size: int
     rope_size: int
+    # What a head makes of the latent vector: the part of its key that does not turn, and its value.
+    resting_size: int
+    value_size: int
     scale: float
     num_selected: int = 0  # a token sees only so many, which an indexer chooses; 0 is all
 
@@ -41,8 +44,15 @@ class KeyCache(NamedTuple):
         ]
 
 
+class HeadQueries(NamedTuple):
+    """[tokens, heads, ...], to match the two parts of a head's own key."""
+
+    resting: Tensor  # a view
+    turned: Tensor
+
+
 class Queries(NamedTuple):
-    """[tokens, heads, ...] and contiguous, to match the two parts of a key."""
+    """[tokens, heads, ...] and contiguous, to match the two parts of a cached key."""
 
     latent: Tensor
     turned: Tensor

@@ -10,10 +10,10 @@ from torch import Tensor
 from paceline.attention.batch import Batch
 from paceline.attention.latent.attend import Work
 from paceline.attention.latent.layout import KeyCache, LatentHeads, Queries
-from paceline.attention.latent.triton_keys import load_vectors, locate_keys
+from paceline.attention.latent.triton_keys import load_vectors, locate_keys, store_vectors
 from paceline.attention.paged import triton_work_lists as columns
 from paceline.attention.paged.triton_merge import Partials, merge_spans
-from paceline.attention.paged.triton_softmax import LOG2_E, empty_sums, normalized
+from paceline.attention.paged.triton_softmax import empty_sums, normalized, weighed
 from paceline.attention.paged.work_lists import WorkLists
 from paceline.device.launcher import Launcher
 from paceline.device.tiles import ceil_div, power_of_2, tile_for
@@ -97,20 +97,9 @@ def _attend_pairs(
         keys = load_vectors(starts + heads.latent_size, present, heads.rope_size, widths.rope, dtype)
         values = sliced(load_vectors(starts, present, heads.latent_size, widths.latent, dtype), widths.slices)
         scores = products(latent, values) + products(turned, keys)
-        scores = tl.where(visible, scores * (heads.scale * LOG2_E), -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        peak, mass = new_peak, mass * decay + tl.sum(weights, 1)
+        weights, decay, peak, mass = weighed(tl.where(visible, scores, -float("inf")), heads.scale, peak, mass)
         total = mixed(weights.to(dtype), values, total * decay[:, None])
     return normalized((rejoined(total), peak, mass), None)
-
-
-@triton.jit
-def _store_vectors(
-    out_ptr: tl.tensor, pairs: tl.tensor, used: tl.tensor, vectors: tl.tensor, SIZE: tl.constexpr
-) -> None:
-    dims = tl.arange(0, vectors.shape[1])[None, :]
-    tl.store(out_ptr + pairs[:, None] * SIZE + dims, vectors, used[:, None] & (dims < SIZE))
 
 
 @triton.jit(do_not_specialize=["table_stride"])
@@ -145,9 +134,9 @@ def _latent_spans(
         heads, queries, cache, widths, pairs, used, None, blocks_ptr, listed, begin, end
     )
     if tl.load(entry + columns.SPAN_IS_WHOLE) != 0:
-        _store_vectors(out_ptr, pairs, used, attended, heads.latent_size)
+        store_vectors(out_ptr, pairs, used, attended, heads.latent_size)
     else:
-        _store_vectors(partials.attended, span * heads.num_queries + own, used, attended, heads.latent_size)
+        store_vectors(partials.attended, span * heads.num_queries + own, used, attended, heads.latent_size)
         tl.store(partials.log_masses + span * heads.num_queries + own, log_masses, used)
 
 
@@ -179,4 +168,4 @@ def _latent_tiles(
         attended = _attend_pairs(
             heads, queries, cache, widths, pairs, used, own_positions, blocks_ptr, listed, begin, end
         )[0]
-        _store_vectors(out_ptr, pairs, used, attended, heads.latent_size)
+        store_vectors(out_ptr, pairs, used, attended, heads.latent_size)

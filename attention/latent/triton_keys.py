@@ -1,4 +1,4 @@
-"""How kernels read a `KeyCache`."""
+"""How kernels find keys in a `KeyCache`, and move vectors whose size need not be a power of two."""
 
 import triton
 import triton.language as tl
@@ -21,3 +21,11 @@ def load_vectors(
     dims = tl.arange(0, WIDTH)[None, :]
     loaded = present[:, None] if SIZE == WIDTH else present[:, None] & (dims < SIZE)
     return widen(tl.load(starts[:, None] + dims, loaded, 0.0), dtype)
+
+
+@triton.jit
+def store_vectors(
+    out_ptr: tl.tensor, pairs: tl.tensor, used: tl.tensor, vectors: tl.tensor, SIZE: tl.constexpr
+) -> None:
+    dims = tl.arange(0, vectors.shape[1])[None, :]
+    tl.store(out_ptr + pairs[:, None] * SIZE + dims, vectors, used[:, None] & (dims < SIZE))

@@ -48,6 +48,15 @@ def empty_sums(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.t
 
 
 @triton.jit
+def weighed(scores: tl.tensor, scale: tl.constexpr, peak: tl.tensor, mass: tl.tensor) -> tuple[tl.tensor, ...]:
+    """One round's weights, the factor by which the earlier ones shrink, and the new peak and mass."""
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * (scale * LOG2_E))
+    weights = tl.exp2(scores * (scale * LOG2_E) - new_peak[:, None])
+    decay = tl.exp2(peak - new_peak)
+    return weights, decay, new_peak, mass * decay + tl.sum(weights, 1)
+
+
+@triton.jit
 def normalized(sums: tl.tuple, sinks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The attended values, and the logarithm in base 2 of their weights' sum. `sinks` may be None."""
     total, peak, mass = sums
@@ -101,10 +110,7 @@ def attend_range(
             scores = tl.where(visible, scores, -float("inf"))
         elif RAGGED:
             scores = tl.where(present[None, :], scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * (heads.scale * LOG2_E))
-        weights = tl.exp2(scores * (heads.scale * LOG2_E) - new_peak[:, None])
-        decay = tl.exp2(peak - new_peak)
-        peak, mass = new_peak, mass * decay + tl.sum(weights, 1)
+        weights, decay, peak, mass = weighed(scores, heads.scale, peak, mass)
         values = widen(tl.load(values_ptr + cells, mask=loaded, other=0.0), queries.dtype)
         weights = narrowed(weights, queries.dtype) if SLOW_CASTS else weights.to(queries.dtype)
         total = mixed(weights, sliced(values, SLICES), total * decay[:, None])

@@ -70,6 +70,7 @@ class Chip:
     few_rows_decode_tiles: Tiles = field(default_factory=dict)  # in their place, when all programs run at once
     decode_programs_per_unit: int = 4  # contexts are cut to supply each compute unit with about this many
     latent_tiles: Tiles  # by the pairs of a token and a head that can share their keys
+    expanded_tiles: Tiles  # for latent attention over expanded keys, by the bytes of a head's value
     widest_head: int = 256  # of a wider one, each warp takes a slice
     index_tile: Tile = _INDEX_TILE  # its columns are the keys that the sparse indexer scores at once
     # One token times a matrix, by the number of inputs.
@@ -149,6 +150,7 @@ _CDNA2 = Chip(
     },
     decode_tiles={256: Tile(16, 64, 4, 1), 512: Tile(16, 32, 4, 1), 1024: Tile(16, 16, 4, 1)},
     latent_tiles={16: Tile(16, 32, 4, 1), 32: Tile(32, 16, 4, 1)},
+    expanded_tiles={256: Tile(128, 32, 4, 1), 512: Tile(64, 16, 4, 1), 1024: Tile(16, 16, 4, 1)},
     vector_tiles=_vector_tiles(64, narrow=False),
     narrow_vector_tiles=_vector_tiles(64, narrow=True),
     product_tiles={16: Tile(64, 128, 4, 2), 64: Tile(128, 64, 4, 2), 128: Tile(128, 64, 8, 2)},
@@ -187,6 +189,7 @@ _RDNA3 = Chip(
     },
     decode_tiles={128: Tile(16, 64, 4, 1), 256: Tile(16, 32, 4, 1), 1024: Tile(16, 16, 16, 1)},
     latent_tiles={16: Tile(16, 16, 16, 1)},
+    expanded_tiles={256: Tile(64, 16, 8, 1), 1024: Tile(16, 16, 16, 2)},
     vector_tiles=_vector_tiles(32, narrow=False),
     narrow_vector_tiles=_vector_tiles(32, narrow=True),
     product_tiles={16: Tile(64, 64, 4, 2), 64: Tile(64, 32, 4, 2)},
@@ -202,6 +205,7 @@ _RDNA4 = replace(
     fp8=torch.float8_e4m3fn,
     slow_fp8_casts=True,
     latent_tiles={16: Tile(16, 16, 8, 1)},
+    expanded_tiles={256: Tile(64, 32, 4, 1), 512: Tile(64, 16, 8, 1), 1024: Tile(16, 16, 8, 1)},
     prefill_tiles={256: Tile(64, 32, 4, 1), 512: Tile(64, 16, 8, 1), 1024: Tile(16, 16, 8, 1)},
     decode_tiles={256: Tile(16, 64, 4, 1), 512: Tile(16, 32, 4, 1), 1024: Tile(16, 16, 8, 1)},
 )
@@ -217,6 +221,7 @@ _RDNA2 = replace(
     most_packed_tokens=32,
     index_tile=Tile(0, 16, 8, 1),
     latent_tiles={4: Tile(4, 16, 16, 1)},
+    expanded_tiles={1024: Tile(32, 16, 16, 1)},
     decode_tiles={256: Tile(4, 32, 4, 1), 1024: Tile(4, 16, 8, 1)},  # with no matrix instructions, rows need no padding
     shared_tiles={256: Tile(32, 16, 8, 1), 1024: Tile(16, 16, 16, 1)},
     prefill="sdpa",
@@ -236,6 +241,7 @@ _AMPERE = Chip(
     prefill_tiles={256: Tile(64, 64, 4, 2), 512: Tile(64, 32, 8, 2), 1024: Tile(16, 16, 4, 1)},
     decode_tiles={256: Tile(16, 32, 2, 3), 512: Tile(16, 32, 4, 2), 1024: Tile(16, 16, 4, 1)},
     latent_tiles={16: Tile(16, 32, 4, 2)},  # 32 rows of float32 overfill the shared memory
+    expanded_tiles={256: Tile(64, 64, 4, 2), 512: Tile(64, 32, 8, 2), 1024: Tile(16, 16, 4, 1)},
     vector_tiles=_vector_tiles(32, narrow=False),
     narrow_vector_tiles=_vector_tiles(32, narrow=True),
     product_tiles={16: Tile(32, 256, 2, 4), 64: Tile(128, 64, 4, 3), 128: Tile(128, 64, 8, 3)},
@@ -255,6 +261,7 @@ _HOPPER = replace(
     decode_tiles={128: Tile(16, 128, 4, 3), 256: Tile(16, 64, 2, 5), 512: Tile(16, 32, 4, 3), 1024: Tile(16, 16, 4, 1)},
     few_rows_decode_tiles={256: Tile(16, 128, 4, 2), 512: Tile(16, 64, 4, 2), 1024: Tile(16, 16, 4, 1)},
     latent_tiles={16: Tile(16, 32, 4, 3), 32: Tile(32, 32, 8, 3), 64: Tile(64, 32, 8, 3)},
+    expanded_tiles={256: Tile(128, 64, 8, 3), 512: Tile(128, 64, 8, 2), 1024: Tile(16, 16, 4, 1)},
     decode_programs_per_unit=2,
     products=_HOPPER_PRODUCTS,
     expert_tiles={16: Tile(32, 256, 2, 4), 64: Tile(128, 64, 4, 4), 128: Tile(256, 64, 8, 4)},
@@ -276,6 +283,7 @@ CPU = Chip(
     prefill_tiles={1024: Tile(32, 32, 1, 1)},
     decode_tiles={1024: Tile(16, 32, 1, 1)},
     latent_tiles={16: Tile(16, 64, 1, 1), 128: Tile(128, 64, 1, 1)},
+    expanded_tiles={1024: Tile(32, 32, 1, 1)},
     vector_tiles={1024: Tile(128, 1024, 1, 1)},
     narrow_vector_tiles={1024: Tile(128, 1024, 1, 1)},
     product_tiles={16: Tile(128, 128, 1, 1), 64: Tile(128, 128, 1, 1)},

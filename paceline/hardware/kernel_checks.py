@@ -217,7 +217,8 @@ class KernelChecks:
         yield problem.bind("triton")(), problem.expected
 
     def _attend_latent(self, num_selected: int) -> Pairs:
-        workload, heads = Workload([Row(150), Row(31, 3)], _BLOCK_SIZE), LatentHeads(10, 512, 64, 0.05, num_selected)
+        workload = Workload([Row(150), Row(31, 3), Row(9, 12)], _BLOCK_SIZE)
+        heads = LatentHeads(10, 512, 64, 128, 128, 0.05, num_selected)
         yield tuple(map(LatentProblem(workload, heads, self._dtype, self._device).run, self._forms))
 
     def _attention(self, rows: list[Row], fp8_cache: bool = False, shared_blocks: int = 0) -> AttentionProblem:

@@ -72,6 +72,7 @@ _PREFERRED_DTYPE = [
     Case(_gated("glm4_moe", 128, **_GROUPED_EXPERTS), (_LARGE_CACHE,)),
     Case(_gated("minimax_m2", 128, num_local_experts=128, intermediate_size=768, **_NO_TOKENS), (_LARGE_CACHE,)),
     Case(_MAMBA, (_SMALL_CACHE,), {"speculative_config": SpeculativeConfig()}),
+    Case(_LATENT | {"qk_nope_head_dim": 192, "v_head_dim": 256}, (_LARGE_CACHE,)),
     Case(_LATENT | {"model_type": "deepseek_v32", "num_attention_heads": 64}, (_SMALL_CACHE,)),
 ]
 _FP8 = [

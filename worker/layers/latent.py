@@ -1,7 +1,4 @@
-"""Latent attention. A rank has some of the heads, and all that they share: the compression, the cache, the indexer.
-
-Keys and values are never expanded: a head's matrix for keys goes onto its query, and that for values onto its result.
-"""
+"""Latent attention. A rank has some of the heads, and all that they share: the compression, the cache, the indexer."""
 
 from functools import partial
 
@@ -10,8 +7,8 @@ from torch import Tensor
 
 from paceline.attention.batch import Batch
 from paceline.attention.core import LayerMemory
-from paceline.attention.latent.core import LatentCore
-from paceline.attention.latent.layout import KeyCache, LatentHeads, Queries
+from paceline.attention.latent.core import Kind, LatentCore
+from paceline.attention.latent.layout import HeadQueries, KeyCache, LatentHeads
 from paceline.attention.latent.store import KeyTurning, turn_and_store
 from paceline.checkpoint.spec import LatentSpec
 from paceline.device.launcher import Launcher
@@ -31,9 +28,11 @@ class LatentAttention(Mixer):
     def __init__(self, spec: LatentSpec, rank: Rank) -> None:
         read, hidden_size, rope_size = rank.read, rank.spec.hidden_size, spec.rope.size
         own, _, self._spare, _ = rank.split.heads(spec.num_heads, 1)
-        heads = LatentHeads(len(own.own), spec.latent_size, rope_size, spec.scale, spec.num_selected)
-        kind = (heads, spec.indexer.size if spec.indexer else 0, rank.cache_dtype)
-        self.core = rank.shared(kind, partial(LatentCore, _launcher(rank), *kind, rank.capacity))
+        sizes = (spec.latent_size, rope_size, spec.key_size, spec.value_size)
+        heads = LatentHeads(len(own.own), *sizes, spec.scale, spec.num_selected)
+        index_size = spec.indexer.size if spec.indexer else 0
+        kind = Kind(heads, index_size, rank.dtype, rank.cache_dtype, rank.config.block_size)
+        self.core = rank.shared(kind, partial(LatentCore, _launcher(rank), kind, rank.capacity))
 
         queries, self._query_up = (spec.query, own.times(spec.key_size + rope_size)), None
         if low_rank := spec.query_down:
@@ -44,8 +43,7 @@ class LatentAttention(Mixer):
         up = read.wide(spec.latent_up, own.times(spec.key_size + spec.value_size), spec.latent_size)
         norm = read.norm(spec.latent_norm, spec.latent_size)
         gain = latent_gain(norm.weight, rank.cache_dtype)
-        keys_up, values_up = (up / gain).unflatten(0, (heads.num_queries, -1)).tensor_split([spec.key_size], 1)
-        self._keys_up, self._values_up = keys_up.contiguous(), values_up.mT.contiguous()
+        self._up = (up / gain).unflatten(0, (heads.num_queries, -1))
         self._output = read.contracting(spec.output, hidden_size, own.times(spec.value_size))
 
         self._turning = KeyTurning(norm.weight * gain, None, norm.eps, spec.latent_size, spec.rope.interleaved)
@@ -56,18 +54,17 @@ class LatentAttention(Mixer):
             shape = (rank.capacity.max_tokens, spec.num_selected)
             self._selected = rank.shared(shape, partial(torch.zeros, shape, dtype=torch.int32, device=up.device))
         self._key_sizes = [heads.key_size, spec.indexer.size] if spec.indexer else [heads.key_size]
-        self._block_size = rank.config.block_size
-        self._cache_dtype = rank.cache_dtype
         self._launch = rank.launch
 
     def attach(self, memory: LayerMemory, max_model_len: int) -> None:
-        self._cache, *others = KeyCache.over(memory, self._key_sizes, self._block_size, self._cache_dtype)
+        kind = self.core.kind
+        self._cache, *others = KeyCache.over(memory, self._key_sizes, kind.block_size, kind.cache_dtype)
         self._turning = self._turning._replace(rotations=(rotations := self._rotations.table(max_model_len)))
         if self._indexer:
             self._indexer.attach(others[0], rotations)
 
     def begin(self, batch: Batch, hidden: Tensor, norm: Norm | None) -> Tensor:
-        launch, heads = self._launch, self.core.heads
+        launch, heads = self._launch, self.core.kind.heads
         queries, keys = linear(launch, hidden, self._down, norm).tensor_split([-heads.key_size], 1)
         if self._query_up:
             compressed = normalize(launch, queries.contiguous(), self._query_norm)
@@ -76,21 +73,13 @@ class LatentAttention(Mixer):
                 self._indexer(batch, hidden, norm, compressed, self._selected)
         resting, turning = queries.unflatten(1, (heads.num_queries, -1)).tensor_split([-heads.rope_size], 2)
         turned = turn_and_store(launch, turning, keys, self._turning, batch.tokens, self._cache)
-        return self.core(Queries(_by_head(resting, self._keys_up), turned), self._cache, batch, self._selected)
+        return self.core(HeadQueries(resting, turned), self._up, self._cache, self._selected).flatten(1)
 
     def finish(self, inner: Tensor, out: Tensor, accumulate: bool) -> None:
         if self._spare:
             out.zero_()
         else:
-            values = _by_head(inner, self._values_up).flatten(1)
-            linear(self._launch, values, self._output, out=out, accumulate=accumulate)
-
-
-def _by_head(vectors: Tensor, matrices: Tensor) -> Tensor:
-    """[tokens, heads, inputs] times [heads, inputs, outputs]."""
-    out = vectors.new_empty((*vectors.shape[:2], matrices.shape[2]))
-    torch.bmm(vectors.transpose(0, 1), matrices, out=out.transpose(0, 1))
-    return out
+            linear(self._launch, inner, self._output, out=out, accumulate=accumulate)
 
 
 def _launcher(rank: Rank) -> Launcher:

@@ -49,6 +49,7 @@ KNOBS = (
     Knob("product_tiles", [products], (16, 256), given={"most_plain_tokens": _MOST_PLAIN_TOKENS}),
     Knob("most_plain_tokens", [products], (1, _MOST_PLAIN_TOKENS)),
     Knob("latent_tiles", [latent_attentions], (16, 128), columns=(16, 128)),
+    Knob("expanded_tiles", [latent_attentions], (16, 256), columns=(16, 128)),
     Knob("index_tile", [latent_attentions], (1, 1), columns=(16, 256)),
     Knob("delta_tiles", [delta_nets], (8, 128), columns=(16, 64)),  # a longer chunk's solver loses precision
 )

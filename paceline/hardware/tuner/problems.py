@@ -16,7 +16,7 @@ from paceline.checkpoint.spec import RoutingSpec
 from paceline.device.launcher import Launcher
 from paceline.hardware.latent_problem import LatentProblem
 from paceline.hardware.tuner.specimen import PHASES, Specimen
-from paceline.hardware.workloads import DeltaProblem
+from paceline.hardware.workloads import DeltaProblem, Row, Workload
 from paceline.worker.layers.part import Part
 from paceline.worker.layers.sublayer import Sublayer
 from paceline.worker.model import Model
@@ -78,9 +78,11 @@ def delta_nets(specimen: Specimen, model: Model) -> Iterator[Problem]:
 
 
 def latent_attentions(specimen: Specimen, model: Model) -> Iterator[Problem]:
-    """The long fresh prompt is left out, for the sake of its reference's memory."""
-    for heads in dict.fromkeys(core.heads for core in model.cores if isinstance(core, LatentCore)):
-        for workload in [*specimen.workloads["decode"], specimen.workloads["prefill"][-1]]:
+    """Of two chunks behind cached tokens, the short one takes the absorbed form and the long one the expanded."""
+    context, block_size = specimen.context, specimen.config.block_size
+    chunks = (Row(context // 2, context // 64 + 2), Row(context // 4, context // 4))
+    for heads in dict.fromkeys(core.kind.heads for core in model.cores if isinstance(core, LatentCore)):
+        for workload in [*specimen.workloads["decode"], *(Workload([each], block_size) for each in chunks)]:
             yield _Calls([LatentProblem(workload, heads, specimen.dtype, specimen.device).run])
 
 

@@ -31,8 +31,8 @@ class Specimen:
     def __init__(self, config: EngineConfig, device: torch.device, launch: Launcher) -> None:
         spec = read_model(config)
         max_model_len = choose_context(config, spec)
-        self._context = min(max_model_len, _MAX_CONTEXT)
-        if self._context < 32:
+        self.context = min(max_model_len, _MAX_CONTEXT)
+        if self.context < 32:
             raise ValueError(f"a context of {max_model_len} tokens is too short to time: raise max_model_len")
         self.config = msgspec.structs.replace(
             config,
@@ -46,7 +46,7 @@ class Specimen:
         self.device = device
         self.launch = launch
         self.captures = device.type != "cpu" and not config.enforce_eager
-        self.workloads = _workloads(self._context, self.config.num_slots, config.block_size)
+        self.workloads = _workloads(self.context, self.config.num_slots, config.block_size)
 
     def stepper(
         self, launch: Launcher, backend: Backend | Literal["auto"], tunings: Mapping[Key, Settings] | None = None
@@ -54,9 +54,9 @@ class Specimen:
         """Its cache holds any one of the workloads."""
         config = msgspec.structs.replace(self.config, attention_backend=backend)
         tensors, alone = RandomTensors(self.dtype, self.device), _Alone(self.device, 0, config.tensor_parallel_size)
-        stepper = Stepper(Rank(config, self.spec, tensors, self.dtype, self._context, launch, alone, tunings))
+        stepper = Stepper(Rank(config, self.spec, tensors, self.dtype, self.context, launch, alone, tunings))
         sizes = [each.cache_blocks(stepper.layout.groups) for phase in PHASES for each in self.workloads[phase]]
-        stepper.allocate_cache(max(sizes), self._context)
+        stepper.allocate_cache(max(sizes), self.context)
         return stepper
 
 
