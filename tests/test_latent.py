@@ -41,7 +41,8 @@ def fill(state, rows, cache, draw):
         positions = torch.arange(each["computed"] + each["count"], device=DEVICE)
         keys = draw(len(positions), cache.size).to(cache.vectors.dtype)
         cache.vectors[cache.table[slot, positions // BLOCK_SIZE], positions % BLOCK_SIZE] = keys
-        seen |= {start + nth: keys[: each["computed"] + nth + 1].double() for nth in range(each["count"])}
+        keys = keys.double()
+        seen |= {start + nth: keys[: each["computed"] + nth + 1] for nth in range(each["count"])}
         start += max(each["count"], 1)
     return seen
 
