@@ -1,4 +1,7 @@
-"""Times a full batch on the CPU, on one rank and on pipeline stages. Every rank has one thread and random weights."""
+"""Times a full batch on the CPU, on one rank and on pipeline stages. Every rank has one thread and random weights.
+
+The one rank runs in this process. With RAY_ADDRESS set, the stages run on that cluster.
+"""
 
 import argparse
 import json
@@ -35,7 +38,10 @@ def main() -> None:
     settings = {"load_format": "dummy", "skip_tokenizer_init": True, "enable_prefix_caching": False, "device": "cpu"}
     settings |= {"max_model_len": 2048, "max_num_batched_tokens": 1024}
     split = {"pipeline_parallel_size": arguments.stages, "pipeline_layer_partition": arguments.partition}
-    with LLM(arguments.model, **settings) as alone, LLM(arguments.model, **settings, **split) as staged:
+    with (
+        LLM(arguments.model, **settings, distributed_executor_backend="uni") as alone,
+        LLM(arguments.model, **settings, **split) as staged,
+    ):
         for name in arguments.only:  # the two take turns, so that a change in the machine's speed meets both
             runs = [[tokens_per_s(llm, *WORKLOADS[name]) for llm in (alone, staged)] for _ in range(arguments.runs)]
             one_rank, stages = (round(statistics.median(each), 1) for each in zip(*runs, strict=True))
