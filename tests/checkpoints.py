@@ -156,7 +156,11 @@ TINY = {
     "deepseek-v2": ("deepseek_v2", {**_DEEPSEEK, "topk_method": "group_limited_greedy", "routed_scaling_factor": 4.0}),
     "deepseek-v3": ("deepseek_v3", _DEEPSEEK),
     "deepseek-v3.2": ("deepseek_v32", {**_DEEPSEEK, **_INDEXER}),
-    "glm-4.7-flash": ("glm4_moe_lite", {**_LATENT, "rope_interleave": False, "attention_bias": True}),
+    "glm-4.7-flash": (
+        "glm4_moe_lite",
+        {key: value for key, value in _LATENT.items() if key != "first_k_dense_replace"}  # as transformers saves it
+        | {"rope_interleave": False, "attention_bias": True},
+    ),
     "glm-5": ("glm_moe_dsa", {**_LATENT, **_INDEXER, "num_hidden_layers": 3, "index_topk_pattern": "FSF"}),
     "nemotron": ("nemotron_h", _NEMOTRON),
     "granite": ("granite", {**LLAMA_LIKE, **_GRANITE}),

@@ -20,8 +20,8 @@ def _describe(
 ) -> ModelSpec:
     def describe_layer(layer: Layer) -> LayerSpec:
         kinds = getattr(config, "mlp_layer_types", None) or ()
-        is_listed = layer.index < len(kinds)
-        is_dense = kinds[layer.index] == "dense" if is_listed else layer.index < config.first_k_dense_replace
+        listed = kinds[layer.index : layer.index + 1]  # the head for later tokens is not, and has experts
+        is_dense = "dense" in listed if kinds else layer.index < config.first_k_dense_replace
         return layer.of(attention(layer), layer.mlp() if is_dense else mixture(layer))
 
     return glm4_moe.with_predictor(conventions.model(config, describe_layer), config, describe_layer)
