@@ -247,7 +247,7 @@ class SublayerSpec(NamedTuple):
     input_norm: NormSpec | None = None
     output_norm: NormSpec | None = None
     sum_norm: NormSpec | None = None
-    scale: float = 1.0
+    scale: float = 1.0  # only without an output norm
     sum_scale: str | None = None  # a tensor of one number
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from paceline.attention.batch import Batch
@@ -34,8 +33,5 @@ class Branches(Part):
         return terms.transpose(0, 1)
 
     def finish(self, inner: Tensor, out: Tensor, accumulate: bool) -> None:
-        terms = zip(inner.unbind(1), self._output_norms, strict=True)
-        first, *others = (normalize(self._launch, term.contiguous(), norm) for term, norm in terms)
-        if accumulate:
-            first += out
-        torch.add(first, sum(others[1:], others[0]), out=out)
+        for index, (term, norm) in enumerate(zip(inner.unbind(1), self._output_norms, strict=True)):
+            normalize(self._launch, term.contiguous(), norm, out, accumulate or index > 0)

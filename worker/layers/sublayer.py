@@ -47,6 +47,7 @@ def _build(spec: PartSpec, rank: Rank) -> Part:
 
 class Sublayer:
     def __init__(self, spec: SublayerSpec, rank: Rank) -> None:
+        assert spec.scale == 1 or not spec.output_norm
         self.part = _build(spec.part, rank)
         self._input_norm, self._output_norm, self._sum_norm = (
             rank.read.norm(norm, rank.spec.hidden_size) if norm else None
@@ -70,10 +71,11 @@ class Sublayer:
             self.part.finish(inner, output, accumulate=False)
             if not self.part.is_whole:
                 self._collectives.all_reduce(output)
-            if self._output_norm is not None:
-                output = normalize(self._launch, output, self._output_norm)
-            hidden.add_(output, alpha=self._scale)
+            if self._output_norm is None:
+                hidden.add_(output, alpha=self._scale)
+            else:
+                normalize(self._launch, output, self._output_norm, hidden, accumulate=True)
         if self._sum_norm is not None:
-            hidden.copy_(normalize(self._launch, hidden, self._sum_norm))
+            normalize(self._launch, hidden, self._sum_norm, hidden)
         if self._sum_scale is not None:
             hidden *= self._sum_scale

@@ -17,8 +17,11 @@ class Norm(NamedTuple):
 
 
 @Operation
-def normalize(inputs: Tensor, norm: Norm) -> Tensor:
+def normalize(inputs: Tensor, norm: Norm, out: Tensor | None = None, accumulate: bool = False) -> Tensor:
+    """The result may be written or added to `out`."""
     wide, weight = inputs.float(), norm.weight.float()
     if norm.bias is None:
-        return functional.rms_norm(wide, weight.shape, weight, norm.eps).to(inputs.dtype)
-    return functional.layer_norm(wide, weight.shape, weight, norm.bias.float(), norm.eps).to(inputs.dtype)
+        wide = functional.rms_norm(wide, weight.shape, weight, norm.eps)
+    else:
+        wide = functional.layer_norm(wide, weight.shape, weight, norm.bias.float(), norm.eps)
+    return wide.to(inputs.dtype) if out is None else out.add_(wide) if accumulate else out.copy_(wide)

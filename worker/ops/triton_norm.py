@@ -24,25 +24,30 @@ class OptionalNorm(NamedTuple):
     bias: Tensor | None = None
 
 
-def normalize(launch: Launcher, inputs: Tensor, norm: Norm) -> Tensor:
-    out = torch.empty_like(inputs)
-    _rescale(launch, inputs, norm, out, None)
+def normalize(
+    launch: Launcher, inputs: Tensor, norm: Norm, out: Tensor | None = None, accumulate: bool = False
+) -> Tensor:
+    out = torch.empty_like(inputs) if out is None else out
+    _rescale(launch, inputs, norm, out, None, accumulate)
     return out
 
 
 def quantize(launch: Launcher, inputs: Tensor, norm: Norm | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The normalised inputs in fp8, and a scale for each token."""
     out, scales = torch.empty_like(inputs, dtype=dtype), inputs.new_empty((len(inputs), 1), dtype=torch.float32)
-    _rescale(launch, inputs, norm, out, scales)
+    _rescale(launch, inputs, norm, out, scales, False)
     return out, scales
 
 
-def _rescale(launch: Launcher, inputs: Tensor, norm: Norm | None, out: Tensor, scales: Tensor | None) -> None:
+def _rescale(
+    launch: Launcher, inputs: Tensor, norm: Norm | None, out: Tensor, scales: Tensor | None, accumulate: bool
+) -> None:
     width = power_of_2(inputs.shape[1])
     launch(
         _normalize,
         (len(inputs),),
         *(inputs, OptionalNorm(*norm or ()), out, scales),
+        ACCUMULATE=accumulate,
         LARGEST=fp8.LARGEST.get(out.dtype, 0.0),
         SIZE=inputs.shape[1],
         WIDTH=width,
@@ -56,6 +61,7 @@ def _normalize(
     norm: OptionalNorm,
     out_ptr: tl.tensor,
     scales_ptr: tl.tensor,
+    ACCUMULATE: tl.constexpr,
     LARGEST: tl.constexpr,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -67,6 +73,7 @@ def _normalize(
         weight = tl.load(norm.weight + columns, mask=present, other=0.0).to(tl.float32)
     await_inputs(PDL)
     x = tl.load(inputs_ptr + cells, mask=present, other=0.0).to(tl.float32)
+    residual = tl.load(out_ptr + cells, mask=present) if ACCUMULATE else None
     if norm.weight is not None:
         if norm.bias is not None:
             x = tl.where(present, x - tl.sum(x) / SIZE, 0.0)
@@ -77,4 +84,4 @@ def _normalize(
         scale = tl.maximum(tl.max(tl.abs(x)) / LARGEST, _SMALLEST_SCALE)
         tl.store(scales_ptr + tl.program_id(0), scale)
         x *= 1 / scale
-    tl.store(out_ptr + cells, x, mask=present)
+    tl.store(out_ptr + cells, x + residual if ACCUMULATE else x, mask=present)
