@@ -5,6 +5,7 @@ from paceline.attention.paged.layout import Heads
 from paceline.attention.paged.store import Turning, rotate_and_store
 from paceline.device.chips import CHIPS
 from paceline.device.launcher import Launcher
+from paceline.device.tiles import Tile, Tiling
 from paceline.worker.formats.plain import plain
 from paceline.worker.ops import triton_linear, triton_products
 from paceline.worker.ops.epilogue import Epilogue
@@ -26,6 +27,11 @@ def draw(dtype):
 def test_normalize(draw, size, biased):
     inputs, norm = draw(3, size) + 1, Norm(draw(size), 1e-5, draw(size) if biased else None)
     assert_close(normalize(launcher(), inputs, norm), normalize(TORCH, inputs, norm))
+    for form in (launcher(), TORCH):
+        residual = draw(3, size)
+        expected = residual + normalize(TORCH, inputs, norm)
+        assert_close(normalize(form, inputs, norm, residual, accumulate=True), expected)
+        assert_close(residual, expected)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -65,13 +71,25 @@ def test_each_tiling_of_a_product(draw, tiling):
     assert_close(out, expected)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("splits", "biased", "accumulate"), [(2, True, False), (5, False, True), (16, True, True)])
+def test_a_split_product_adds_its_bias_and_residual_once(draw, splits, biased, accumulate):
+    inputs, layer = draw(19, 1096), Linear(plain(draw(38, 1096) / 30), draw(38) if biased else None)
+    tiling, out = Tiling(16, Tile(32, 64, 2, 1), splits=splits), draw(19, 38)
+    expected = linear(TORCH, inputs, layer, None, out.clone(), accumulate)
+    triton_products.matrix_product(launcher(), tiling, triton_products.Inputs(inputs), layer, out, accumulate)
+    assert_close(out, expected)
+
+
 @pytest.mark.parametrize(
     ("num_tokens", "shape", "gated", "expected"),
     [
-        (32, (1024, 3072), False, (16, 16)),
-        (200, (4096, 1024), False, (64, 128)),
+        (32, (1024, 3072), False, (16, 16, 1)),
+        (32, (64, 14336), False, (32, 64, 16)),
+        (32, (64, 14336), True, (8, 16, 1)),
+        (200, (4096, 1024), False, (64, 128, 1)),
         (200, (4096, 4096), False, None),
-        (100, (28672, 4096), True, (128, 128)),
+        (100, (28672, 4096), True, (128, 128, 1)),
         (200, (28672, 4096), True, None),
         (300, (1024, 1024), False, None),
     ],
@@ -82,7 +100,7 @@ def test_hopper_fills_its_compute_units_once_and_leaves_long_products_to_the_bla
     )
     layer = Linear(plain(weight), None, Epilogue("silu" if gated else None, gated))
     choice = triton_linear.choose_tiling(Launcher(CHIPS["sm90"], 132), inputs, layer)
-    assert (choice and (choice.tokens, choice.tile.rows)) == expected
+    assert (choice and (choice.tokens, choice.tile.rows, choice.splits)) == expected
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -12,6 +12,7 @@ from paceline.worker.ops.epilogue import Epilogue
 from paceline.worker.ops.experts import Experts
 from paceline.worker.ops.linear import Linear, linear
 from paceline.worker.ops.norm import Norm
+from paceline.worker.ops.triton_linear import choose_tiling
 from tests.device_state import DEVICE, DTYPES, TORCH, launcher
 from tests.test_experts import held, mix
 from tests.test_fp8 import relative_error
@@ -53,6 +54,16 @@ def test_linear(name, num_tokens, gated, dtype):
         linear(form, inputs, layer, norm, None if gated else inputs[:, :40].clone(), not gated)
         for form in (launcher(), TORCH)
     )
+    assert relative_error(*outs) < (1e-5 if dtype == torch.float32 else 1e-2)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", MATRICES)
+def test_a_low_and_deep_matrix_is_split(name, dtype):
+    torch.manual_seed(0)
+    inputs, layer = torch.randn(20, 2240, device=DEVICE).to(dtype), Linear(MATRICES[name](24, 2240))
+    assert choose_tiling(launcher(), inputs, layer).splits > 1
+    outs = (linear(form, inputs, layer) for form in (launcher(), TORCH))
     assert relative_error(*outs) < (1e-5 if dtype == torch.float32 else 1e-2)
 
 

@@ -32,6 +32,7 @@ class Products(NamedTuple):
     activated_tokens: int  # up to here a folded activation makes up for crowding
     blas_depth: int  # from this many inputs on, it beats the tiles that have at least `blas_tile_sums` sums
     blas_tile_sums: int
+    split_depth: int  # from this many inputs on, a product with few outputs takes a crowded tiling, and is split
 
 
 class DeltaTiles(NamedTuple):
@@ -79,10 +80,11 @@ class Chip:
     product_tiles: Tiles  # several tokens times a matrix, by their number, on a chip without `products`
     most_plain_tokens: int = 1  # on such a chip, the BLAS takes a matrix of 16 or 32 bits with more than these
     products: Products | None = None
+    busy_warps: int = 16  # a product is split by its inputs until each compute unit has about this many
     # By how many tokens are multiplied at once.
     expert_tiles: Tiles
     packed_tiles: Tiles  # likewise, for matrices and experts whose weights are packed into words
-    short_packed_tiles: Tiles = field(default_factory=dict)  # in their place, if those leave compute units idle
+    packed_expert_tiles: Tiles = field(default_factory=dict)  # in their place, for the experts of several tokens
     most_packed_tokens: int = 256  # with more, such a matrix is widened for the BLAS
     delta_tiles: DeltaTiles
     blas: str | None = None  # as `torch.backends.cuda.preferred_blas_library` names it; None leaves it to torch
@@ -99,8 +101,8 @@ def _vector_tiles(wave_size: int, narrow: bool) -> Tiles:
     shallow = {1024: Tile(8, 1024, few, 1), 3072: Tile(4, 2048, few, 1)}
     if narrow:
         return shallow | {8192: Tile(8, 2048, many, 1), 16384: Tile(4, 2048, many, 1)}
-    deep = {8192: Tile(4, 2048, many, 1), 16384: Tile(4, 4096, many, 1), 32768: Tile(2, 2048, few, 1)}
-    return shallow | {4096: Tile(4, 2048, many, 1), 5120: Tile(4, 1024, few, 1)} | deep
+    deep = {8192: Tile(4, 1024, few, 1), 16384: Tile(4, 4096, many, 1), 32768: Tile(2, 2048, few, 1)}
+    return shallow | {4096: Tile(4, 2048, many, 1)} | deep
 
 
 # Each tiling fills its compute unit's shared memory with tiles on their way.
@@ -122,7 +124,7 @@ _HOPPER_PRODUCTS = Products(
         16: Tiling(16, Tile(64, 128, 4, 5)),
         32: Tiling(32, Tile(64, 128, 4, 4)),
         64: Tiling(64, Tile(128, 128, 4, 4), tall=False),
-        128: Tiling(128, Tile(128, 64, 8, 3)),
+        128: Tiling(128, Tile(128, 64, 8, 5)),
         256: Tiling(256, Tile(128, 64, 8, 4)),
     },
     most_tokens=256,
@@ -130,6 +132,7 @@ _HOPPER_PRODUCTS = Products(
     activated_tokens=128,
     blas_depth=2048,
     blas_tile_sums=64 * 64,
+    split_depth=4096,
 )
 
 _CDNA2 = Chip(
@@ -156,7 +159,6 @@ _CDNA2 = Chip(
     product_tiles={16: Tile(64, 128, 4, 2), 64: Tile(128, 64, 4, 2), 128: Tile(128, 64, 8, 2)},
     expert_tiles={16: Tile(64, 128, 4, 2), 64: Tile(128, 64, 4, 2), 128: Tile(128, 64, 8, 2)},
     packed_tiles={16: Tile(32, 256, 2, 2), 64: Tile(64, 128, 4, 2), 128: Tile(128, 64, 8, 2)},
-    short_packed_tiles={16: Tile(16, 512, 4, 2)},
     delta_tiles=DeltaTiles(Tile(32, 0, 4, 1), Tile(32, 0, 4, 1), Tile(0, 0, 4, 1), Tile(64, 32, 4, 1)),
     environment={"HIP_FORCE_DEV_KERNARG": "1"},
 )
@@ -246,7 +248,7 @@ _AMPERE = Chip(
     narrow_vector_tiles=_vector_tiles(32, narrow=True),
     product_tiles={16: Tile(32, 256, 2, 4), 64: Tile(128, 64, 4, 3), 128: Tile(128, 64, 8, 3)},
     expert_tiles={16: Tile(32, 256, 2, 4), 64: Tile(128, 64, 4, 3), 128: Tile(128, 64, 8, 3)},
-    packed_tiles={16: Tile(32, 256, 2, 4), 64: Tile(64, 128, 4, 3), 128: Tile(128, 64, 8, 3)},
+    packed_tiles={16: Tile(32, 512, 4, 3), 64: Tile(64, 128, 4, 3), 128: Tile(128, 64, 8, 3)},
     delta_tiles=DeltaTiles(Tile(32, 0, 4, 1), Tile(16, 0, 4, 1), Tile(0, 0, 4, 1), Tile(64, 32, 4, 2)),
 )
 _HOPPER = replace(
@@ -257,16 +259,32 @@ _HOPPER = replace(
     reason="tensor cores run the paged kernels, and cuDNN is faster on long prompts",
     dense_prefill=True,
     dependent_launch=True,
-    prefill_tiles={256: Tile(64, 64, 4, 2), 512: Tile(64, 32, 4, 2), 1024: Tile(16, 16, 4, 1)},
-    decode_tiles={128: Tile(16, 128, 4, 3), 256: Tile(16, 64, 2, 5), 512: Tile(16, 32, 4, 3), 1024: Tile(16, 16, 4, 1)},
-    few_rows_decode_tiles={256: Tile(16, 128, 4, 2), 512: Tile(16, 64, 4, 2), 1024: Tile(16, 16, 4, 1)},
-    latent_tiles={16: Tile(16, 32, 4, 3), 32: Tile(32, 32, 8, 3), 64: Tile(64, 32, 8, 3)},
+    prefill_tiles={
+        256: Tile(64, 64, 4, 2),
+        512: Tile(128, 64, 8, 2),
+        1024: Tile(64, 32, 8, 2),
+        2048: Tile(16, 16, 4, 1),
+    },
+    decode_tiles={128: Tile(16, 128, 4, 3), 256: Tile(16, 64, 2, 5), 512: Tile(16, 32, 4, 3), 1024: Tile(16, 32, 4, 2)},
+    few_rows_decode_tiles={256: Tile(16, 128, 4, 2), 512: Tile(16, 64, 4, 2), 1024: Tile(16, 32, 8, 3)},
+    latent_tiles={16: Tile(16, 32, 4, 3), 32: Tile(32, 32, 4, 2), 64: Tile(64, 32, 8, 3)},
     expanded_tiles={256: Tile(128, 64, 8, 3), 512: Tile(128, 64, 8, 2), 1024: Tile(16, 16, 4, 1)},
     decode_programs_per_unit=2,
     products=_HOPPER_PRODUCTS,
     expert_tiles={16: Tile(32, 256, 2, 4), 64: Tile(128, 64, 4, 4), 128: Tile(256, 64, 8, 4)},
-    packed_tiles={8: Tile(64, 256, 4, 4), 32: Tile(64, 256, 4, 4), 64: Tile(128, 128, 8, 4), 128: Tile(128, 128, 8, 3)},
-    short_packed_tiles={8: Tile(16, 1024, 4, 4), 16: Tile(32, 512, 4, 4), 32: Tile(32, 512, 4, 4)},
+    packed_tiles={
+        8: Tile(32, 1024, 4, 3),
+        32: Tile(64, 128, 4, 5),
+        64: Tile(128, 128, 8, 4),
+        128: Tile(128, 128, 8, 3),
+    },
+    packed_expert_tiles={
+        8: Tile(64, 128, 4, 4),
+        32: Tile(64, 128, 4, 5),
+        64: Tile(128, 64, 4, 4),
+        128: Tile(128, 64, 4, 3),
+        256: Tile(128, 64, 8, 4),
+    },
     delta_tiles=DeltaTiles(Tile(16, 0, 2, 1), Tile(8, 0, 1, 1), Tile(0, 0, 4, 1), Tile(64, 64, 4, 2)),
 )
 CPU = Chip(
@@ -288,8 +306,8 @@ CPU = Chip(
     narrow_vector_tiles={1024: Tile(128, 1024, 1, 1)},
     product_tiles={16: Tile(128, 128, 1, 1), 64: Tile(128, 128, 1, 1)},
     expert_tiles={16: Tile(128, 128, 1, 1), 64: Tile(128, 128, 1, 1)},
-    packed_tiles={16: Tile(128, 256, 1, 1), 64: Tile(128, 64, 1, 1)},
-    short_packed_tiles={4: Tile(16, 256, 2, 1)},
+    packed_tiles={4: Tile(16, 256, 2, 1), 16: Tile(128, 256, 1, 1), 64: Tile(128, 64, 1, 1)},
+    packed_expert_tiles={16: Tile(128, 256, 1, 1), 64: Tile(128, 64, 1, 1)},
     most_packed_tokens=128,
     delta_tiles=DeltaTiles(Tile(128, 0, 1, 1), Tile(32, 0, 1, 1), Tile(0, 0, 1, 1), Tile(128, 32, 1, 1)),
 )

@@ -15,7 +15,7 @@ class Tile(NamedTuple):
 
     @property
     def slices(self) -> int:
-        """In a product with packed weights, each warp takes a slice of the columns if the rows do not go round."""
+        """In a product, each warp takes a slice of the columns if the rows do not go round."""
         return self.num_warps if self.rows < 16 * self.num_warps <= self.columns // 4 else 1
 
 
@@ -25,6 +25,7 @@ class Tiling(NamedTuple):
     tokens: int  # that one program takes
     tile: Tile  # of the weights, at 16 bits
     tall: bool = True  # the weights are the left operand, of which matrix instructions want many rows
+    splits: int = 1  # the inputs are cut into this many runs, each with programs of its own
 
 
 Tiles = Mapping[int, Tile]  # by the largest size that each is meant for

@@ -3,7 +3,10 @@
 import triton
 import triton.language as tl
 
+from paceline.device.triton_slices import add_products, sliced
 from paceline.worker.formats.matrix import Weights
+
+_OWN_COLUMNS = tl.constexpr(16)  # with more, threads would read their inputs from the same bank
 
 
 @triton.jit
@@ -42,6 +45,34 @@ def unpacked(
     places, present = rows[:, None] * RUNS + runs, None if WHOLE else runs < RUNS
     zeros = None if weights.zeros is None else _load(weights.zeros + places, present)
     return weights.decode(weights, words, _load(weights.steps + places, present), zeros, dtype)
+
+
+@triton.jit
+def add_unpacked(weights: Weights, tile: tl.tensor, inputs: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    """`add_products` of an `unpacked` tile and its inputs, in as many slices as `sums` has."""
+    if len(sums.shape) > 2:
+        SLICES: tl.constexpr = sums.shape[0]
+        tile, inputs = sliced(_dealt(weights, tile, SLICES), SLICES), sliced(_dealt(weights, inputs, SLICES), SLICES)
+    return add_products(tile, inputs, sums)
+
+
+@triton.jit
+def _dealt(weights: Weights, vectors: tl.tensor, SLICES: tl.constexpr) -> tl.tensor:
+    """Reorders the columns, which changes no product if both operands do it, and costs no instruction.
+
+    A matrix instruction deals a row out to four threads, a few columns each in turn. Each would then read every word,
+    and all rows from the same bank of shared memory. In this order a thread's columns are whole neighbouring words.
+    """
+    ROWS: tl.constexpr = vectors.shape[0]
+    DEPTH: tl.constexpr = vectors.shape[1]
+    # Triton deals more columns at a time if the weights are made from bytes.
+    TURN: tl.constexpr = 8 if weights.zeros is not None or weights.steps.dtype.element_ty == tl.uint8 else 4
+    if DEPTH // SLICES >= 4 * _OWN_COLUMNS:
+        vectors = tl.reshape(
+            vectors, [ROWS, DEPTH // (4 * _OWN_COLUMNS), 4, _OWN_COLUMNS // (2 * TURN), TURN // 2, 2, 2]
+        )
+        vectors = tl.reshape(tl.permute(vectors, 0, 1, 3, 5, 2, 4, 6), [ROWS, DEPTH])
+    return vectors
 
 
 @triton.jit

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from paceline.device.launcher import Launcher
 from paceline.device.tiles import ceil_div, limit_for, power_of_2
-from paceline.device.triton_slices import add_products, empty_products, sliced, summed
+from paceline.device.triton_slices import empty_products, summed
 from paceline.device.triton_sync import await_inputs
 from paceline.worker.formats.matrix import Weights
-from paceline.worker.formats.triton_weights import decoded, group_scales, row_scales, unpacked
+from paceline.worker.formats.triton_weights import add_unpacked, decoded, group_scales, row_scales, unpacked
 from paceline.worker.ops.epilogue import Epilogue
 from paceline.worker.ops.experts import Experts, Shared
 from paceline.worker.ops.linear import Linear
@@ -79,9 +79,9 @@ def _multiply(launch: Launcher, inputs: Tensor, layer: Linear, groups: _Groups, 
         columns = order[groups.chosen.flatten()].view(len(inputs), -1)  # ELSEWHERE is a valid index: the last
         inputs, pairs_per_input = inputs.gather(1, columns).view(-1, order.shape[1]), 1
     num_experts, num_pairs, depth = groups.num_experts, groups.chosen.numel(), inputs.shape[1]
-    tiles = launch.chip.expert_tiles
-    if layer.matrix.packed:
-        tiles = (groups.members is None and launch.chip.short_packed_tiles) or launch.chip.packed_tiles
+    chip, tiles = launch.chip, launch.chip.expert_tiles
+    if layer.matrix.packed:  # a lone token's experts are as few as dense matrices
+        tiles = (groups.members is not None and chip.packed_expert_tiles) or chip.packed_tiles
     # Most experts should fit into one tile of pairs, so that their weights are read once.
     rows = limit_for(tiles, 1.25 * num_pairs / (num_experts + groups.num_elsewhere))
     tile, weights = tiles[rows], layer.matrix.weights(launch)
@@ -180,8 +180,7 @@ def _grouped_product(
         inside = tl.full([DEPTH], 1, tl.int1) if INPUTS % DEPTH == 0 else start + depths < INPUTS
         x = tl.load(input_cells + start, mask=present[:, None] & inside[None, :], other=0.0)
         if PACKED:
-            tile = unpacked(weights, lines.to(tl.int64), start, DEPTH, x.dtype)
-            sums = add_products(sliced(tile, SLICES), sliced(x, SLICES), sums)
+            sums = add_unpacked(weights, unpacked(weights, lines.to(tl.int64), start, DEPTH, x.dtype), x, sums)
         else:
             tile = decoded(weights, tl.load(weight_cells + start, mask=inside[:, None], other=0.0), x.dtype)
             if weights.group > 0:

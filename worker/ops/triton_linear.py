@@ -8,12 +8,16 @@ from torch import Tensor
 from paceline.device.chips import Products
 from paceline.device.launcher import Launcher
 from paceline.device.tiles import Tiles, Tiling, ceil_div, limit_for, power_of_2, tile_for
+from paceline.worker.ops.epilogue import Epilogue
 from paceline.worker.ops.linear import Linear, multiply
 from paceline.worker.ops.norm import Norm
 from paceline.worker.ops.triton_epilogue import activate
 from paceline.worker.ops.triton_norm import normalize, quantize
 from paceline.worker.ops.triton_products import Inputs, matrix_product, vector_product
 from paceline.worker.ops.triton_widen import widened
+
+_MOST_SPLITS = 16
+_LONG_RUN = 1024  # inputs
 
 
 def fused_linear(
@@ -45,28 +49,37 @@ def fused_linear(
 def choose_tiling(launch: Launcher, inputs: Tensor, layer: Linear) -> Tiling | None:
     """None stands for the vendor's BLAS."""
     chip, format, (num_tokens, depth) = launch.chip, layer.matrix.format, inputs.shape
-    if layer.matrix.packed:
-        choice = _packed_tiling(launch, num_tokens, layer) if num_tokens <= chip.most_packed_tokens else None
-    elif num_tokens == 1:
+    if num_tokens == 1 and not layer.matrix.packed:
         return Tiling(1, tile_for(chip.narrow_vector_tiles if format.narrow else chip.vector_tiles, depth))
-    elif chip.products is not None:
-        choice = _shaped_tiling(launch, chip.products, power_of_2(num_tokens), depth, layer)
+    choice, num_tokens, may_split = None, power_of_2(num_tokens), layer.epilogue == Epilogue()
+    if layer.matrix.packed:
+        if num_tokens <= chip.most_packed_tokens:
+            # Always tall: a matrix instruction's left operand can stay in the registers in which it was decoded.
+            choice = _tiling_by_tokens(chip.packed_tiles, num_tokens)._replace(tall=True)
+    elif (products := chip.products) is not None:
+        choice = _shaped_tiling(launch, products, num_tokens, depth, layer)
+        # So low a tile spends its time on reading the inputs, of which a split reads only its own.
+        if may_split := may_split and choice is not None and choice.tile.rows <= 16 and depth >= products.split_depth:
+            choice = products.crowded[min(max(num_tokens, min(products.crowded)), products.always_faster_tokens)]
     elif format.narrow or num_tokens <= chip.most_plain_tokens:
         choice = _tiling_by_tokens(chip.product_tiles, num_tokens)
-    else:
-        choice = None
+    if choice is None:
+        return None
     # The depths are for 16 bits. Keeping them in bytes keeps a tile's shared memory.
     itemsize = (format.input_dtype or inputs.dtype).itemsize
-    return choice and choice._replace(tile=choice.tile._replace(columns=max(16, choice.tile.columns * 2 // itemsize)))
+    choice = choice._replace(tile=choice.tile._replace(columns=max(16, choice.tile.columns * 2 // itemsize)))
+    return _split(launch, choice, num_tokens, layer.matrix.height, depth) if may_split else choice
 
 
-def _packed_tiling(launch: Launcher, num_tokens: int, layer: Linear) -> Tiling:
-    """Always tall: a matrix instruction's left operand can stay in the registers in which it was decoded."""
-    tokens, tile, *_ = _tiling_by_tokens(launch.chip.packed_tiles, num_tokens)
-    num_programs = ceil_div(layer.matrix.height, tile.rows) * ceil_div(power_of_2(num_tokens), tokens)
-    if num_programs < launch.num_compute_units and num_tokens <= max(launch.chip.short_packed_tiles, default=0):
-        tokens, tile, *_ = _tiling_by_tokens(launch.chip.short_packed_tiles, num_tokens)
-    return Tiling(tokens, tile, tall=True)
+def _split(launch: Launcher, tiling: Tiling, num_tokens: int, height: int, depth: int) -> Tiling:
+    """Short runs are worth it to give every compute unit a program, and long ones also to keep it busy."""
+    num_programs = ceil_div(height, tiling.tile.rows) * ceil_div(num_tokens, tiling.tokens)
+    num_rounds, units = ceil_div(depth, tiling.tile.columns), launch.num_compute_units
+    to_fill = min(units // num_programs, num_rounds // 2)
+    to_busy = units * launch.chip.busy_warps // (num_programs * tiling.tile.num_warps)
+    to_busy = min(to_busy, num_rounds // 4, depth // _LONG_RUN)
+    rounds_each = ceil_div(num_rounds, min(max(1, to_fill, to_busy), _MOST_SPLITS))
+    return tiling._replace(splits=ceil_div(num_rounds, rounds_each))
 
 
 def _tiling_by_tokens(tiles: Tiles, num_tokens: int) -> Tiling:

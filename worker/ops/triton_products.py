@@ -6,6 +6,7 @@ take the inputs through registers on their way to the matrix instructions, which
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,12 +16,13 @@ from paceline.device.tiles import Tile, Tiling, ceil_div
 from paceline.device.triton_slices import add_products, empty_products, sliced, summed
 from paceline.device.triton_sync import await_inputs, prefetch
 from paceline.worker.formats.matrix import Weights
-from paceline.worker.formats.triton_weights import decoded, group_scales, row_scales, unpacked
+from paceline.worker.formats.triton_weights import add_unpacked, decoded, group_scales, row_scales, unpacked
 from paceline.worker.ops.epilogue import Epilogue
 from paceline.worker.ops.linear import Linear
 from paceline.worker.ops.norm import Norm
 from paceline.worker.ops.triton_epilogue import finished, weight_rows
 from paceline.worker.ops.triton_norm import OptionalNorm
+from paceline.worker.ops.triton_parts import sum_parts
 
 _CACHED_TILES = tl.constexpr(8)  # of inputs: programs that run together share this many, and so find them in L2
 
@@ -60,22 +62,27 @@ def vector_product(
 def matrix_product(
     launch: Launcher, tiling: Tiling, inputs: Inputs, layer: Linear, out: Tensor, accumulate: bool
 ) -> None:
-    (tile_tokens, tile, tall), (num_tokens, num_inputs) = tiling, inputs.data.shape
-    weights = layer.matrix.weights(launch)
+    """A product with an activation cannot be split."""
+    (tile_tokens, tile, tall, splits), (num_tokens, num_inputs) = tiling, inputs.data.shape
+    weights, outputs = layer.matrix.weights(launch), _Outputs(out, layer.bias, accumulate)
     depth = min(tile.columns, weights.group or tile.columns)
+    if splits > 1:
+        outputs = _Outputs(out.new_empty((splits, *out.shape), dtype=torch.float32), None, False)
     launch(
         _matrix_product,
-        (ceil_div(layer.matrix.height, tile.rows) * ceil_div(num_tokens, tile_tokens),),
-        *(inputs, weights, layer.epilogue, _Outputs(out, layer.bias, accumulate)),
-        *(num_tokens, layer.num_outputs, num_inputs),
+        (ceil_div(layer.matrix.height, tile.rows) * ceil_div(num_tokens, tile_tokens), splits),
+        *(inputs, weights, layer.epilogue, outputs, num_tokens, layer.num_outputs, num_inputs),
+        SPAN=ceil_div(num_inputs, splits * depth) * depth if splits > 1 else 0,
         TOKENS=tile_tokens,
         HEIGHT=tile.rows,
         DEPTH=depth,
         EVEN=num_inputs % depth == 0,
         TALL=tall,
-        SLICES=min(tile.slices, depth // 16) if layer.matrix.packed else 1,
+        SLICES=min(tile.slices, depth // 16) if tall and not weights.group else 1,
         tile=tile,
     )
+    if splits > 1:
+        sum_parts(launch, outputs.data, layer.bias, out, accumulate)
 
 
 @triton.jit
@@ -139,6 +146,7 @@ def _matrix_product(
     num_tokens: int,
     num_outputs: int,
     num_inputs: int,
+    SPAN: tl.constexpr,  # the inputs of each split, if there are several
     TOKENS: tl.constexpr,
     HEIGHT: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -152,34 +160,38 @@ def _matrix_product(
     nth = tl.program_id(0) % (_CACHED_TILES * num_bands)
     num_tiles = tl.minimum(tl.cdiv(num_tokens, TOKENS) - first_tile, _CACHED_TILES)
     band, first_token = nth // num_tiles, (first_tile + nth % num_tiles) * TOKENS
+    out_ptr, begin, end = outputs.data + first_token.to(tl.int64) * num_outputs, 0, num_inputs
+    if SPAN > 0:
+        out_ptr += tl.program_id(1) * num_tokens * num_outputs
+        begin, end = tl.program_id(1) * SPAN, tl.minimum((tl.program_id(1) + 1) * SPAN, num_inputs)
     num_tokens -= first_token
     tokens, columns = tl.arange(0, TOKENS), tl.arange(0, DEPTH)[None, :]
     rows = weight_rows(band, num_outputs, epilogue, HEIGHT).to(tl.int64)
     weight_cells = weights.data + rows[:, None] * num_inputs + columns
     input_cells = inputs.data + first_token.to(tl.int64) * num_inputs + (tokens[:, None] * num_inputs + columns)
-    out_ptr = outputs.data + first_token.to(tl.int64) * num_outputs
-    prefetch(weights.data + rows * (num_inputs // weights.per_word), DEPTH // weights.per_word, PDL)
+    first_words = weights.data + rows * (num_inputs // weights.per_word) + begin // weights.per_word
+    prefetch(first_words, DEPTH // weights.per_word, PDL)
     if weights.steps is not None:
-        prefetch(weights.steps + rows * (weights.width // weights.run), 64, PDL)
+        prefetch(weights.steps + rows * (weights.width // weights.run) + begin // weights.run, 64, PDL)
     await_inputs(PDL)
     EARLY: tl.constexpr = TOKENS * HEIGHT <= 2048  # a small tile has the registers to hold its residual meanwhile
     cells, stored = _output_cells(band, num_tokens, num_outputs, TOKENS, HEIGHT // 2 if epilogue.gated else HEIGHT)
     residual = tl.load(out_ptr + cells, stored) if outputs.accumulate and EARLY else 0.0
     sums = empty_products(HEIGHT if TALL else TOKENS, TOKENS if TALL else HEIGHT, SLICES)
-    for start in range(0, num_inputs, DEPTH):
+    for start in range(begin, end, DEPTH):
         present = tl.full([1, DEPTH], 1, tl.int1) if EVEN else start + columns < num_inputs
         x = tl.load(input_cells + start, mask=present & (tokens < num_tokens)[:, None], other=0.0)
-        if weights.steps is None:
+        if weights.steps is not None:
+            sums = add_unpacked(weights, unpacked(weights, rows, start, DEPTH, x.dtype), x, sums)
+        else:
             tile = tl.load(weight_cells + start, present, 0.0, eviction_policy="evict_first" if TALL else "")
             tile = decoded(weights, tile, x.dtype)
-        else:
-            tile = unpacked(weights, rows, start, DEPTH, x.dtype)
-        left, right = (tile, x) if TALL else (x, tile)
-        if weights.group > 0:
-            scales = tl.load(group_scales(weights, rows, start, num_inputs))
-            sums += tl.dot(left, tl.trans(right), input_precision="ieee") * tl.expand_dims(scales, 1 if TALL else 0)
-        else:
-            sums = add_products(sliced(left, SLICES), sliced(right, SLICES), sums)
+            left, right = (tile, x) if TALL else (x, tile)
+            if weights.group > 0:
+                scales = tl.load(group_scales(weights, rows, start, num_inputs))
+                sums += add_products(left, right, None) * tl.expand_dims(scales, 1 if TALL else 0)
+            else:
+                sums = add_products(sliced(left, SLICES), sliced(right, SLICES), sums)
     product = tl.trans(summed(sums)) if TALL else summed(sums)
     if inputs.scales is not None:
         product *= tl.load(inputs.scales + first_token + tokens, mask=tokens < num_tokens)[:, None]

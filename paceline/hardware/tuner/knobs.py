@@ -42,8 +42,8 @@ def _within(limits: tuple[int, int], *values: int) -> list[int]:
 KNOBS = (
     Knob("vector_tiles", [products], (2, 32), columns=(512, 8192)),
     Knob("narrow_vector_tiles", [products], (2, 32), columns=(512, 8192)),
-    Knob("packed_tiles", [products, experts], (16, 256), columns=(32, 512)),
-    Knob("short_packed_tiles", [products, experts], (16, 64), columns=(128, 2048)),
+    Knob("packed_tiles", [products, experts], (16, 256), columns=(32, 1024)),
+    Knob("packed_expert_tiles", [experts], (16, 256), columns=(32, 1024)),
     Knob("most_packed_tokens", [products], (16, 1024)),
     Knob("expert_tiles", [experts], (16, 256)),
     Knob("product_tiles", [products], (16, 256), given={"most_plain_tokens": _MOST_PLAIN_TOKENS}),
