@@ -3,10 +3,7 @@
 Tensors stay what they are throughout: only the memory behind them comes and goes. Ranks agree before anything changes.
 """
 
-from collections.abc import Sequence
-
 import torch
-from torch import Tensor
 
 from paceline.protocol import Command, Holding, LoadWeights, Outcome, Sleep, Wake
 from paceline.worker.inventory import Inventory
@@ -15,37 +12,7 @@ from paceline.worker.reloading import Reloader
 from paceline.worker.step.graphs import Graphs
 from paceline.worker.step.stepper import Stepper
 from paceline.worker.tensors import Tensors
-
-
-class _Vacancy:
-    """The memory of some tensors, from when it is freed until it is back, with their values or with zeros."""
-
-    def __init__(self, tensors: list[Tensor], kept: Sequence[Tensor] = ()) -> None:
-        self._storages = {storage: storage.nbytes() for storage in _storages_of(tensors)}
-        self._values = {each: torch.UntypedStorage(each.nbytes()).copy_(each) for each in _storages_of(kept)}
-        self.free()
-
-    def keep_only(self, kept: Sequence[Tensor]) -> None:
-        self._values = {each: self._values[each] for each in _storages_of(kept)}
-
-    def free(self) -> None:
-        for storage in self._storages:
-            storage.resize_(0)
-
-    def allocate(self) -> None:
-        for storage, size in self._storages.items():
-            storage.resize_(size)
-
-    def fill(self) -> None:
-        for storage in self._storages:
-            if storage in self._values:
-                storage.copy_(self._values[storage])
-            else:
-                storage.fill_(0)  # type: ignore[attr-defined]
-
-
-def _storages_of(tensors: Sequence[Tensor]) -> list[torch.UntypedStorage]:
-    return list(dict.fromkeys(tensor.untyped_storage() for tensor in tensors))
+from paceline.worker.vacancy import Vacancy
 
 
 class Residence:
@@ -59,7 +26,7 @@ class Residence:
         self._stepper = stepper
         self._graphs = graphs
         self._collectives = rank.collectives
-        self._vacancies: dict[Holding, _Vacancy] = {}
+        self._vacancies: dict[Holding, Vacancy] = {}
         self._had_graphs = False
 
     def obey(self, command: Command) -> Outcome:
@@ -80,10 +47,10 @@ class Residence:
         self._had_graphs |= bool(self._graphs)
         self._graphs.release()  # they hold the addresses of what goes
         if "kv_cache" not in self._vacancies:
-            self._vacancies["kv_cache"] = _Vacancy(list(self._stepper.planes))
+            self._vacancies["kv_cache"] = Vacancy(list(self._stepper.planes))
         if "weights" not in self._vacancies:
             tensors = self._weights.tensors + self._drafting
-            self._vacancies["weights"] = _Vacancy(tensors, tensors if keeps_weights else self._drafting)
+            self._vacancies["weights"] = Vacancy(tensors, tensors if keeps_weights else self._drafting)
         elif not keeps_weights:
             self._vacancies["weights"].keep_only(self._drafting)
         return Outcome()

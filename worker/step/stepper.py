@@ -28,6 +28,7 @@ class Stepper:
         config, (self.max_tokens, max_samples, device) = rank.config, rank.capacity
         self.model = Model(rank, layers)
         self.draft_model = load_draft(draft, rank, self.model) if draft else None
+        torch.cuda.empty_cache()  # a buffer that took part of a block left from loading would hold it all in a sleep
         drafting = self.draft_model.mixers if self.draft_model else []
         self._mixers = self.model.mixers + drafting
         self.cores = list(dict.fromkeys(mixer.core for mixer in self._mixers))
