@@ -15,6 +15,7 @@ from paceline.device.tuning import Settings, key_for, table_settings
 from paceline.device.tuning_file import Tunings, agreed_tunings, read_tunings, store_tuning, tuning_path
 from paceline.hardware.tuner import attention, specimen, timing
 from paceline.hardware.tuner.specimen import Specimen
+from paceline.hardware.tuner.trials import attempt
 from paceline.worker import startup
 from paceline.worker.collectives import Collectives
 from tests.device_state import DEVICE, TORCH, launcher
@@ -163,6 +164,15 @@ def test_timing_takes_the_best_sample_for_one_call(monkeypatch):
     clock, costs = [0.0], iter([100.0, *[3.0] * 8, *[2.0] * 8, *[5.0] * 24])
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
     assert timing.seconds_per_call(lambda: clock.insert(0, clock[0] + next(costs)), DEVICE, captured=False) == 2.0
+
+
+def test_a_candidate_that_does_not_compile_costs_one_line(capsys):
+    def measure(_):
+        print("all of its assembly")
+        raise RuntimeError("too many registers\nand how to report that")
+
+    assert attempt("prefill", "a tile", None, measure).problem == "RuntimeError: too many registers"
+    assert capsys.readouterr().out == ""
 
 
 @pytest.mark.gpu

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import io
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -200,11 +201,16 @@ def require_close(actual: Tensor, expected: Tensor) -> None:
         raise Mismatch(f"a row is off from the reference by {error:.2%}")
 
 
+def without_listings() -> contextlib.AbstractContextManager[object]:
+    """Triton prints all the assembly of a kernel that does not fit, besides raising an error."""
+    return contextlib.redirect_stdout(io.StringIO())
+
+
 def compile_ahead(launch: Launcher, jobs: Iterable[Callable[[], object]]) -> None:
     """Compiles what the jobs launch, on all cores. Errors are left to recur when each job runs by itself."""
 
     def run_all() -> None:
-        with contextlib.suppress(Exception), launch.compiling():
+        with contextlib.suppress(Exception), without_listings(), launch.compiling():
             for job in jobs:
                 with contextlib.suppress(Exception):
                     job()

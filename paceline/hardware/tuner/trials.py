@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from paceline.device.tiles import Tile
+from paceline.hardware.workloads import without_listings
 
 T = TypeVar("T")
 
@@ -27,7 +28,8 @@ Report = Callable[[Trial], None]
 def attempt(subject: str, label: str, settings: Any, measure: Callable[[Any], Iterable[float]]) -> Trial:
     """`measure` gives the seconds of each workload under the settings."""
     try:
-        return Trial(subject, label, settings, geometric_mean(list(measure(settings))))
+        with without_listings():
+            return Trial(subject, label, settings, geometric_mean(list(measure(settings))))
     except Exception as error:  # a wrong result, too little shared memory, or any of the compiler's errors
         cause = str(error).strip().partition("\n")[0]
         return Trial(subject, label, settings, float("inf"), f"{type(error).__name__}: {cause}")
