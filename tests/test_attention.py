@@ -1,8 +1,10 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from paceline.attention.batch import Prefill
 from paceline.attention.paged import dense_prefill
 from paceline.attention.paged.dispatch import Kind, PagedAttention
 from paceline.attention.paged.layout import Heads, Part
@@ -146,6 +148,23 @@ def test_long_chunks_are_joined_from_their_parts(cache_dtype, monkeypatch):
     launch = launcher(dense_prefill=True, prefill="triton", decode="triton", fp8=None)
     check_attention(None, Heads(4, 2, 80, 0.11, gated=True), torch.float32, 0, rows, launch, cache_dtype=cache_dtype)
     assert calls == [48, 48, 48, 64, 48, 64, 64, 32]
+
+
+@pytest.mark.parametrize(("max_tokens", "max_model_len"), [(8192, 8192), (8192, 40000), (5000, 12000), (16384, 20000)])
+def test_warm_up_plans_every_pair_of_lengths_that_a_chunk_needs(max_tokens, max_model_len, monkeypatch):
+    dense, pairs = dense_prefill.DensePrefill(launcher(), None, Heads(1, 1, 8, 1.0), max_tokens), set()
+
+    def note(length, position):
+        pairs.update([(length, 0), *((length, len(piece)) for piece in dense_prefill._pieces(position))])
+
+    monkeypatch.setattr(dense, "attend", lambda qkv, row, *_: note(len(qkv), row.position))
+    dense.warm_up(SimpleNamespace(vectors=torch.empty(0), table=torch.empty(0)), torch.float32, max_model_len)
+    planned = set(pairs)
+    for length in range(2000, max_tokens + 1, 61):
+        for position in range(0, max_model_len - length + 1, 256):
+            if padded := dense.padded_length(Prefill(0, 0, length, position)):
+                note(padded, position)
+    assert pairs == planned and 0 < len(planned) <= 15
 
 
 @pytest.mark.gpu

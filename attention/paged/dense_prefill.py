@@ -1,7 +1,7 @@
 """Attention for a long chunk of a prompt through cuDNN: a causal part over the chunk, and full parts over the cache.
 
-cuDNN builds a plan for each pair of lengths, so there are only a few, all planned at warm-up. A chunk is read as the
-next of those lengths. The tokens after its end cannot change its result, as long as they are finite. The cache is
+cuDNN builds a plan for each pair of lengths, which every start pays for, so there are only a few. A chunk is read as
+the next of those lengths. The tokens after its end cannot change its result, as long as they are finite. The cache is
 copied out in pieces of fixed lengths, and the kernel that joins the parts reads what is left.
 """
 
@@ -20,7 +20,7 @@ _SHORTEST = 3072  # shorter steps are captured whole, with the paged kernel
 _LONGEST = 16384
 _PIECES = (8192, 2048)
 # Below these the padding costs more than cuDNN gains. In the causal part it counts twice.
-_MIN_FILL, _MIN_FILL_BEHIND_PIECES = 0.87, 0.75
+_MIN_FILL, _MIN_FILL_BEHIND_PIECES = 0.87, 0.6
 
 
 def suits(heads: Heads, dtype: torch.dtype) -> bool:
@@ -35,17 +35,19 @@ class DensePrefill:
         step = 1024 if max_tokens <= 8192 else 2048
         lengths = range(_SHORTEST + -_SHORTEST % step, _LONGEST + 1, step)
         self._lengths = [each for each in lengths if each * _MIN_FILL <= max_tokens and each - step < max_tokens]
+        self._lengths_behind_pieces = self._lengths[::-2][::-1]  # fewer, since each has a plan for every piece
 
     def padded_length(self, row: Prefill) -> int | None:
         """None if the paged kernel had better take the chunk."""
-        fill = _MIN_FILL if row.position < _PIECES[0] else _MIN_FILL_BEHIND_PIECES
-        return next((length for length in self._lengths if length * fill <= row.length <= length), None)
+        lengths = self._lengths if row.position < min(_PIECES) else self._lengths_behind_pieces
+        fill = _MIN_FILL if row.position < max(_PIECES) else _MIN_FILL_BEHIND_PIECES
+        return next((length for length in lengths if length * fill <= row.length <= length), None)
 
     def warm_up(self, cache: PagedCache, dtype: torch.dtype, max_model_len: int) -> None:
         for length in self._lengths:
             qkv = cache.vectors.new_zeros(length, self._heads.qkv_width, dtype=dtype)
             most_cached = max_model_len - int(length * _MIN_FILL_BEHIND_PIECES)
-            for position in (1, *_PIECES):
+            for position in (1, *_PIECES) if length in self._lengths_behind_pieces else (1,):
                 if position <= most_cached:
                     self.attend(qkv, Prefill(0, 0, 1, position), cache, cache.table.new_zeros(1))
 
