@@ -1,7 +1,10 @@
 """Nothing compiles after warm-up, on any chip. The models have no memory behind them, and no kernel runs."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from paceline.attention.batch import Prefill, Shape
 from paceline.checkpoint.description import describe, read_model
@@ -48,6 +51,31 @@ def test_no_step_launches_a_variant_that_warm_up_did_not(chip, family, sizes, se
         stepper.forward(Shape(rows, rows, shares_prefixes=True))
         stepper.finish(rows, 1)
     assert launch.num_variants == warm > 10
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3-moe-some-dense", "qwen3.5-moe", "glm-5"])
+def test_the_warm_up_of_graphs_skips_repeated_layers_but_no_size_of_product(family):
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments, keywords):
+            if "mm" in operator.__name__:
+                calls.append((operator, *(each.shape for each in arguments)))
+            return operator(*arguments, **keywords)
+
+    config = EngineConfig(model="none", max_num_batched_tokens=64, max_num_seqs=4)
+    spec, launch = describe(tiny_config(family).to_dict(), {}), Counter(CHIPS["gfx942"], 128)
+    spec = replace(spec, layers=spec.layers * 2)
+    stepper = Stepper(
+        Rank(config, spec, EmptyTensors(), torch.bfloat16, 256, launch, Collectives(torch.device("meta")))
+    )
+    stepper.allocate_cache(1, 256)
+    graphs, calls = Graphs(config, stepper), []
+    with Products():
+        graphs.warm_up()
+        warmed, num_variants, calls[:] = list(calls), launch.num_variants, []
+        for piece in graphs.pieces().values():
+            piece()
+    assert set(warmed) == set(calls) and launch.num_variants == num_variants
+    assert 0 < len(warmed) < 0.6 * len(calls)
 
 
 @pytest.mark.parametrize("kind", ["qwen3.5-moe", "eagle", "small-llama"])

@@ -42,6 +42,11 @@ class Inventory:
                 return index
         return None
 
+    def unlike_sublayers(self) -> list[int]:
+        """Those that differ from all before them, in more than their values."""
+        firsts = {frozenset(_outline(piece).items()): index for index, piece in [*enumerate(self._pieces[1:-1])][::-1]}
+        return sorted(firsts.values())
+
     def copy_from(self, other: "Inventory") -> None:
         """No tensor moves, so graphs stay valid."""
         pairs = {

@@ -1,6 +1,7 @@
 """A range of a model's layers on one rank."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 from torch import Tensor
 from tqdm import tqdm
@@ -34,10 +35,11 @@ class Model:
         index = sum(bool(each) for earlier in self.spec.layers[self.layers.start : layer] for each in earlier)
         self._taps[self.sublayers[index]].append(out)
 
-    def forward(self, batch: Batch, hidden: Tensor, wanted: Tensor | None = None) -> None:
+    def forward(self, batch: Batch, hidden: Tensor, wanted: Tensor | None = None, only: Sequence[int] = ()) -> None:
         """Fills the caches, and takes `hidden`, [tokens, hidden_size], through the layers.
 
-        If only some tokens are `wanted`, the others leave as soon as the model's last cache has them.
+        If only some tokens are `wanted`, the others leave as soon as the model's last cache has them. A warm-up may
+        ask for `only` some of the sublayers.
         """
         wanted = wanted if self.head and self.mixers else None
         for core in self.cores:
@@ -49,7 +51,7 @@ class Model:
         else:  # padding would keep its values from step to step, and grow until it overflows
             hidden.masked_fill_(batch.tokens.slots[: len(hidden), None] == INERT, 0)
         current = hidden
-        for sublayer in self.sublayers:
+        for sublayer in [self.sublayers[index] for index in only] or self.sublayers:
             for out in self._taps.get(sublayer, ()):
                 out[: len(current)] = current
             inner = sublayer.begin(batch, current)

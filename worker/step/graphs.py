@@ -48,7 +48,7 @@ class Graphs:
     def __len__(self) -> int:
         return len(self._graphs)
 
-    def pieces(self) -> dict[Hashable, Callable[[], None]]:
+    def pieces(self, abridged: bool = False) -> dict[Hashable, Callable[[], None]]:
         """All that can be captured, largest first so that the rest fit into its memory. It covers every kernel."""
         can_capture = self._stepper.can_capture
         shapes = [self._mixed_shape(size) for size in self._mixed_tokens[::-1] if can_capture(True)]
@@ -59,7 +59,7 @@ class Graphs:
                 _decode_shape(rows, width, True) for width, sizes in self._sharing_rows.items() for rows in sizes[::-1]
             ]
         forwards: dict[Hashable, Callable[[], None]] = {
-            shape: partial(self._stepper.forward, shape) for shape in shapes
+            shape: partial(self._stepper.forward, shape, None, abridged) for shape in shapes
         }
         if (drafter := self._stepper.drafter).has_cache:
             forwards |= {("follow", shape): partial(drafter.follow, shape) for shape in shapes}
@@ -67,7 +67,7 @@ class Graphs:
 
     def warm_up(self) -> None:
         """Runs every piece eagerly, since the BLAS and the collectives prepare each size on a stream's first use."""
-        for piece in self.pieces().values():
+        for piece in self.pieces(abridged=True).values():
             piece()
 
     def capture(self, collectives: Collectives) -> None:

@@ -7,8 +7,11 @@ from paceline.attention.batch import Batch, Prefill, Shape
 from paceline.checkpoint.drafts import Draft
 from paceline.protocol import Plan
 from paceline.worker.cache import CacheLayout, needs_by_stage
+from paceline.worker.collectives import Collectives
 from paceline.worker.draft_model import cache_needs, load_draft
+from paceline.worker.inventory import Inventory
 from paceline.worker.layers.head import Head
+from paceline.worker.layers.part import Mixer
 from paceline.worker.model import Model
 from paceline.worker.rank import Rank
 from paceline.worker.step.advance import advance
@@ -43,6 +46,7 @@ class Stepper:
         self.logits = torch.zeros(max_samples, num_logits, dtype=rank.dtype, device=device)
         space = Workspace(config, rank.launch, rank.capacity, self.tables, self.scratch, self.hidden, self.logits)
         self.drafter = choose_drafter(space, self.model, self.draft_model)
+        self._unlike_sublayers = _unlike_sublayers(self.model, rank.collectives)
         self._config = config
         self._launch = rank.launch
         self._collectives = rank.collectives
@@ -72,14 +76,18 @@ class Stepper:
                 words.index_copy_(0, targets, words.index_select(0, sources))
         self.drafter.begin_plan(plan)
 
-    def forward(self, shape: Shape, num_samples: int | None = None) -> None:
-        """Derives the batch from the tables and runs the model, to its end only for the samples if given."""
+    def forward(self, shape: Shape, num_samples: int | None = None, abridged: bool = False) -> None:
+        """Derives the batch from the tables and runs the model, to its end only for the samples if given.
+
+        An `abridged` pass computes nothing of use, but meets every size of product and of collective.
+        """
         tables, scratch = self.tables, self.scratch
         if shape.tokens_per_row > 1:
             self.drafter.propose(shape)
         prepare(self._launch, tables, scratch, shape)
         wanted = None if num_samples is None or self.drafter.reads_hidden else scratch.samples.tokens[:num_samples]
-        self.model.forward(Batch(scratch.rows, scratch.tokens, shape), self.hidden[: shape.num_tokens], wanted)
+        batch, only = Batch(scratch.rows, scratch.tokens, shape), self._unlike_sublayers if abridged else ()
+        self.model.forward(batch, self.hidden[: shape.num_tokens], wanted, only)
 
     def finish(self, num_rows: int, tokens_per_row: int) -> None:
         """Draws the next tokens, unless a later stage has, and advances the tables."""
@@ -117,3 +125,10 @@ class Stepper:
         shape = Shape(width, width, False, width, (1,) * width, shares_prefixes=self.shares_prefixes)
         self.forward(shape, num_samples=1)
         self.drafter.follow(shape)
+
+
+def _unlike_sublayers(model: Model, collectives: Collectives) -> list[int]:
+    """One of each kind, and one for each core. The ranks of a stage agree, since each has its collectives."""
+    by_core = {each.part.core: index for index, each in enumerate(model.sublayers) if isinstance(each.part, Mixer)}
+    by_rank = collectives.exchange((collectives.stage, [*Inventory(model).unlike_sublayers(), *by_core.values()]))
+    return sorted({index for stage, indices in by_rank if stage == collectives.stage for index in indices})
