@@ -41,8 +41,11 @@ class GrammarGuide:
 
     def __init__(self, vocabulary: Vocabulary, grammar: str, stop_ids: Sequence[int]) -> None:
         tokenizer = vocabulary.tokenizer
-        self._endings = vocabulary.mask_of(stop_ids)
-        self._text_tokens = vocabulary.mask_of([*stop_ids, *tokenizer.eos_tokens], inverted=True)
+        endings = vocabulary.mask_of(stop_ids)
+        text = vocabulary.mask_of([*stop_ids, *tokenizer.eos_tokens], inverted=True)
+        # The few bytes of a mask that hold other tokens than text. NumPy's calls would cost a third of the mask.
+        self._special = [(index, int(text[index]), int(endings[index])) for index in np.flatnonzero(~text).tolist()]
+        self._nothing = bytes(len(text))
         self._matcher = on_deep_stack(lambda: LLMatcher(tokenizer, grammar, log_level=0, limits=limits()))
         self._owns_matcher = False
         if problem := self._look_ahead():
@@ -75,12 +78,13 @@ class GrammarGuide:
     def _look_ahead(self) -> str | None:
         """The next mask is computed here and not in `mask`, which has no way to report a failure."""
         matcher, start_s = self._matcher, time.thread_time()
-        allowed = np.frombuffer(matcher.compute_bitmask(), np.uint8, len(self._text_tokens)) & self._text_tokens
+        allowed = bytearray(matcher.compute_bitmask()[: len(self._nothing)])
         if matcher.is_error():
             return _DEAD_END if matcher.get_error().startswith("NoExtension") else matcher.get_error()
         if time.thread_time() - start_s > _MAX_MASK_S:
             return f"the grammar is too complex: finding the next tokens took over {_MAX_MASK_S} s"
-        if matcher.is_accepting():
-            allowed |= self._endings
-        self._mask = allowed.tobytes()
-        return None if allowed.any() else _DEAD_END
+        is_complete = matcher.is_accepting()
+        for index, text, endings in self._special:
+            allowed[index] = allowed[index] & text | (endings if is_complete else 0)
+        self._mask = bytes(allowed)
+        return _DEAD_END if self._mask == self._nothing else None
