@@ -1,4 +1,7 @@
-"""Paged causal prefill: one program for each tile of queries and head."""
+"""Paged causal prefill. A program's rows are pairs of a token and one of a KV head's queries.
+
+So a few tokens behind a long context, as in the next turn of a chat, read it once rather than once for each head.
+"""
 
 import triton
 import triton.language as tl
@@ -44,29 +47,32 @@ def _prefill_tiles(
     SLOW_CASTS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """A tile has up to ROWS tokens, and so GROUP programs for each KV head. Spare ones get empty ranges."""
+    GROUP: tl.constexpr = heads.num_queries // heads.num_kv
     OUT_STRIDE: tl.constexpr = heads.num_queries * heads.size
     num_tiles = tl.load(lists.num_tiles)
     await_inputs(PDL)
-    head = tl.program_id(0)
-    kv_head = head // (heads.num_queries // heads.num_kv)
-    rows, dims = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
+    kv_head, first_pair = tl.program_id(0) // GROUP, tl.program_id(0) % GROUP * ROWS
+    pairs, dims = first_pair + tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
+    nth, head = (pairs // GROUP)[:, None], kv_head * GROUP + pairs % GROUP
     for index in range(tl.program_id(1), num_tiles, tl.num_programs(1)):
         entry = lists.tiles + index * TILE_WIDTH
         token, slot = tl.load(entry + TILE_TOKEN).to(tl.int64), tl.load(entry + TILE_SLOT)
         position, length = tl.load(entry + TILE_POSITION), tl.load(entry + TILE_LENGTH)
-        filled = (rows < length) & (dims < heads.size)
-        first_query = queries_ptr + token * QUERY_STRIDE + head * heads.size
-        queries = tl.load(first_query + rows * QUERY_STRIDE + dims, mask=filled, other=0.0)
+        filled, is_needed = (nth < length) & (dims < heads.size), first_pair < length * GROUP
+        first = tl.where(is_needed, position + first_pair // GROUP, 0)
+        end = tl.where(is_needed, position + tl.minimum(length, tl.cdiv(first_pair + ROWS, GROUP)), 0)
+        cells = nth * QUERY_STRIDE + head[:, None] * heads.size + dims
+        queries = tl.load(queries_ptr + token * QUERY_STRIDE + cells, mask=filled, other=0.0)
         context, sums = context_of(cache, heads, slot * table_stride, kv_head), empty_sums(ROWS, WIDTH)
         if WINDOW > 0:
-            edge = tl.maximum(position + 1 - WINDOW, 0)
+            edge = tl.maximum(first + 1 - WINDOW, 0)
         else:
-            edge = position // TILE * TILE
+            edge = first // TILE * TILE
             sums = attend_range(queries, None, sums, cache, heads, context, 0, edge, TILE, False, SLICES, SLOW_CASTS)
-        own, end = position + rows, position + length
         sums = attend_range(
-            queries, own, sums, cache, heads, context, edge, end, TILE, True, SLICES, SLOW_CASTS, WINDOW
+            queries, position + nth, sums, cache, heads, context, edge, end, TILE, True, SLICES, SLOW_CASTS, WINDOW
         )
         attended = normalized(sums, None)[0] if sinks_ptr is None else normalized(sums, tl.load(sinks_ptr + head))[0]
-        first_out = out_ptr + token * OUT_STRIDE + head * heads.size
-        tl.store(first_out + rows * OUT_STRIDE + dims, attended, mask=filled)
+        cells = nth * OUT_STRIDE + head[:, None] * heads.size + dims
+        tl.store(out_ptr + token * OUT_STRIDE + cells, attended, mask=filled)
