@@ -24,7 +24,7 @@ def sample(logits: Tensor, tables: Tables, samples: Samples) -> None:
     """
     live = (samples.slots[: len(logits)] >= 0).nonzero()[:, 0]
     slots, positions = samples.slots[live], samples.positions[live]
-    records, scores = tables.slots.records[slots], logits[live, : tables.vocab_size].float()
+    records, scores = tables.slots.records[slots], logits[:, : tables.vocab_size].index_select(0, live).float()
     for row, (slot, position, record) in enumerate(
         zip(slots.tolist(), positions.tolist(), records.tolist(), strict=True)
     ):
