@@ -66,7 +66,8 @@ def _dealt(weights: Weights, vectors: tl.tensor, SLICES: tl.constexpr) -> tl.ten
     ROWS: tl.constexpr = vectors.shape[0]
     DEPTH: tl.constexpr = vectors.shape[1]
     # Triton deals more columns at a time if the weights are made from bytes.
-    TURN: tl.constexpr = 8 if weights.zeros is not None or weights.steps.dtype.element_ty == tl.uint8 else 4
+    steps: tl.tensor = weights.steps
+    TURN: tl.constexpr = 8 if weights.zeros is not None or steps.dtype.element_ty == tl.uint8 else 4
     if DEPTH // SLICES >= 4 * _OWN_COLUMNS:
         vectors = tl.reshape(
             vectors, [ROWS, DEPTH // (4 * _OWN_COLUMNS), 4, _OWN_COLUMNS // (2 * TURN), TURN // 2, 2, 2]
