@@ -146,7 +146,7 @@ def test_a_4_bit_model_gets_its_own_tiles_and_threshold(tiny, layers, monkeypatc
     awq = {"quant_method": "awq", "bits": 4, "group_size": 32}
     tiny_config("llama", intermediate_size=64, quantization_config=awq).save_pretrained(tmp_path)
     changes, trials = search(Specimen(EngineConfig(model=str(tmp_path), max_model_len=32), DEVICE, launch), monkeypatch)
-    faster = {name: tile._replace(num_warps=2) for name, tile in entries(CPU, "packed_tiles").items()}
+    faster = {name: tile._replace(num_warps=2 * tile.num_warps) for name, tile in entries(CPU, "packed_tiles").items()}
     assert changes == faster | {"most_packed_tokens": 16}
     assert [trial for trial in trials if trial.problem] == []
 
