@@ -66,7 +66,12 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
 def load(engine: ModuleType, shape: str, assignments: list[str]) -> Any:
     settings = {"dtype": "bfloat16", "max_model_len": 8192, "max_num_seqs": 256}
     settings |= {name: json.loads(value) for name, _, value in (each.partition("=") for each in assignments)}
-    return engine.LLM(model=str(SHAPES / shape), load_format="dummy", skip_tokenizer_init=True, **settings)
+    settings |= {"model": str(SHAPES / shape), "load_format": "dummy", "skip_tokenizer_init": True}
+    if engine.__name__ == "paceline":
+        return engine.LLM(**settings)
+    llm = engine.LLM(**settings, worker_extension_cls="vllm_routing.EvenRouting")
+    llm.collective_rpc("even_out_routing")
+    return llm
 
 
 def requests(engine: ModuleType, workload: Workload) -> tuple[list[dict[str, list[int]]], list[Any]]:

@@ -9,7 +9,7 @@ from paceline.worker.ops.epilogue import Epilogue
 from paceline.worker.ops.experts import Experts, Shared, mix_experts
 from paceline.worker.ops.linear import Linear
 from paceline.worker.ops.routing import ELSEWHERE, route
-from tests.checkpoints import random_prompts, tiny_config
+from tests.checkpoints import TINY, random_prompts, tiny_config
 from tests.device_state import DEVICE, DTYPES, TORCH, assert_close, launcher
 
 
@@ -165,13 +165,19 @@ def test_real_sizes_agree_with_torch_and_replay_exactly(sizes, num_tokens):
     assert_close(replayed, mix(TORCH, inputs.float(), scores, rule, experts._replace(up=up, down=down)))
 
 
-@pytest.mark.parametrize("name", ["glm4-moe", "gpt-oss"])
-def test_random_weights_spread_tokens_over_the_experts(tmp_path, name, monkeypatch):
+@pytest.mark.parametrize("name", ["glm4-moe", "gpt-oss", "gemma4-moe"])
+def test_random_weights_spread_tokens_over_the_experts_of_a_deep_model(tmp_path, name, monkeypatch):
     """Benchmarks run on them, and would be flattered if few experts were read."""
     chosen = []
-    monkeypatch.setattr("paceline.worker.layers.mixture.mix_experts", lambda *given: chosen.append(given[2].experts))
-    config = tiny_config(name)
-    config.save_pretrained(tmp_path)
+
+    def watched(launch, inputs, routes, experts, *rest):
+        chosen.append(len(routes.experts.unique()) / experts.num_experts)
+        mix_experts(launch, inputs, routes, experts, *rest)
+
+    monkeypatch.setattr("paceline.worker.layers.mixture.mix_experts", watched)
+    deep = {"num_hidden_layers": 30, "layer_types": None}
+    nested = TINY[name][1].get("text_config")
+    tiny_config(name, **{"text_config": nested | deep} if nested else deep).save_pretrained(tmp_path)
     with LLM(tmp_path, load_format="dummy", device="cpu", skip_tokenizer_init=True, max_model_len=64) as llm:
         llm.generate(random_prompts(32), SamplingParams(max_tokens=0, prompt_logprobs=0), use_tqdm=False)
-    assert len(chosen[-1].unique()) >= 0.75 * config.num_local_experts
+    assert chosen[-1] >= 0.75

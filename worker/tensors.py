@@ -126,6 +126,8 @@ class RandomTensors(Tensors):
         values = torch.empty(size, dtype=self._dtype, device=self._device)
         if cut.name.endswith("bias"):  # a router's would outweigh its scores, and send all tokens to the same experts
             return values.zero_()
+        if cut.shape == (1,):  # a factor on a whole layer: small ones would soon leave the routers nothing but zeros
+            return values.fill_(1)
         return values.uniform_(-1e-3, 1e-3, generator=self._generator)
 
 
