@@ -7,7 +7,7 @@ from paceline.device.chips import CHIPS
 from paceline.device.launcher import Launcher
 from paceline.device.tiles import Tile, Tiling
 from paceline.worker.formats.plain import plain
-from paceline.worker.ops import triton_linear, triton_products
+from paceline.worker.ops import tilings, triton_products
 from paceline.worker.ops.epilogue import Epilogue
 from paceline.worker.ops.linear import Linear, linear
 from paceline.worker.ops.norm import Norm, normalize
@@ -55,7 +55,7 @@ def test_linear(draw, num_rows, activation, gated, biased, norm, accumulate):
     layer = Linear(plain(draw(height, 1096) / 60), draw(height) if biased else None, Epilogue(activation, gated))
     norm = norm and Norm(draw(1096), 1e-5, draw(1096) if norm == "layer" else None)
     outs = [None, None] if activation else list(draw(num_rows, 38).expand(2, -1, -1).clone())
-    assert (triton_linear.choose_tiling(launch, inputs, layer) is None) == (num_rows > 32)
+    assert (tilings.choose_tiling(launch, inputs, layer) is None) == (num_rows > 32)
     actual = linear(launch, inputs, layer, norm, outs[0], accumulate)
     assert_close(actual, linear(TORCH, inputs, layer, norm, outs[1], accumulate))
 
@@ -99,7 +99,7 @@ def test_hopper_fills_its_compute_units_once_and_leaves_long_products_to_the_bla
         torch.empty(each, dtype=torch.bfloat16, device="meta") for each in (shape, (num_tokens, shape[1]))
     )
     layer = Linear(plain(weight), None, Epilogue("silu" if gated else None, gated))
-    choice = triton_linear.choose_tiling(Launcher(CHIPS["sm90"], 132), inputs, layer)
+    choice = tilings.choose_tiling(Launcher(CHIPS["sm90"], 132), inputs, layer)
     assert (choice and (choice.tokens, choice.tile.rows, choice.splits)) == expected
 
 

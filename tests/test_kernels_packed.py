@@ -12,7 +12,7 @@ from paceline.worker.ops.epilogue import Epilogue
 from paceline.worker.ops.experts import Experts
 from paceline.worker.ops.linear import Linear, linear
 from paceline.worker.ops.norm import Norm
-from paceline.worker.ops.triton_linear import choose_tiling
+from paceline.worker.ops.tilings import choose_tiling
 from tests.device_state import DEVICE, DTYPES, TORCH, launcher
 from tests.test_experts import held, mix
 from tests.test_fp8 import relative_error

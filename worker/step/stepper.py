@@ -117,7 +117,8 @@ class Stepper:
         for power in range((self.max_tokens - 1).bit_length() + 1):
             size = min(2**power, self.max_tokens)
             rows = min(size, self._config.num_slots)
-            self.forward(shape := Shape(size, rows, True, decode_contexts=(1,) * rows, prefills=(Prefill(0, 0, 1, 0),)))
+            shape = Shape(size, rows, True, decode_contexts=(1,) * rows, prefills=(Prefill(0, 0, 1, 0),))
+            self.forward(shape, abridged=True)
             self.drafter.follow(shape)
             if size < 2 * self._config.num_slots:
                 self.finish(rows, 1)
