@@ -6,6 +6,7 @@ the whole table, and the full set for one CDNA and one RDNA chip. `paceline kern
 
 import json
 import os
+import re
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -14,7 +15,7 @@ import torch
 
 from paceline.commands import main
 from paceline.device.chips import CHIPS, CPU
-from paceline.hardware.binaries import KernelReport
+from paceline.hardware.binaries import KernelReport, compile_launch
 from paceline.hardware.compile_report import Compiler
 from tests.kernel_census import launched_kernels
 
@@ -43,6 +44,20 @@ def sample(launches):
         words = [word for word in each.variant.split() if word.partition("=")[0] in WEIGHTY | NARROW]
         chosen.setdefault((each.kernel, *words), each)
     return list(chosen.values())
+
+
+def products_waits_and_jumps(chip, launch):
+    """A letter for each of them in the PTX, in its order. Only products that read registers count."""
+    pattern = r"(?P<p>wgmma\.mma_async\S+\s+\{[^}]*\},\s*\{)|(?P<w>wgmma\.wait_group\S+ 0;)|(?P<j>\bbra\b)"
+    return "".join(each.lastgroup for each in re.finditer(pattern, compile_launch(chip, launch).asm["ptx"]))
+
+
+def test_no_product_still_reads_decoded_weights_when_its_loop_turns(compiler):
+    hopper = CHIPS["sm90"]
+    packed = [each for each in sample(compiler.launches(hopper)) if "RUN=" in each.variant]
+    orders = {each.variant: compiler._call(products_waits_and_jumps, hopper, each) for each in packed}
+    assert sum("p" in each for each in orders.values()) > 5
+    assert [variant for variant, order in orders.items() if "pj" in order] == []
 
 
 @pytest.mark.parametrize("chip", NAMES)

@@ -56,6 +56,7 @@ class Chip:
     pairs_bfloat16: bool = False  # one instruction computes two such numbers, as on every chip it does two of float16
     slow_bfloat16_casts: bool = False  # Triton rounds to it in software
     doubles_operands: bool = False  # both halves of a wave hold all that a matrix instruction multiplies
+    async_products: bool = False  # a large matrix instruction goes on reading its registers after it is issued
     slow_fp8_casts: bool = False  # Triton converts that format in software, at several times the cost of our shifts
     prefill: Backend = "triton"
     decode: Backend = "triton"
@@ -257,6 +258,7 @@ _HOPPER = replace(
     shared_bytes=227 * KIB,
     fp8=torch.float8_e4m3fn,
     reason="tensor cores run the paged kernels, and cuDNN is faster on long prompts",
+    async_products=True,
     dense_prefill=True,
     dependent_launch=True,
     prefill_tiles={

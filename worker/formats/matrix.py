@@ -27,8 +27,9 @@ class Weights(NamedTuple):
     per_word: int = 1
     run: int = 0  # how many inputs share a step and a zero, a power of two
     width: int = 0  # the inputs: as a constant, it tells the compiler how rows are aligned
-    pairs_bfloat16: bool = False  # these two as in `Chip`
+    pairs_bfloat16: bool = False  # these three as in `Chip`
     doubles_operands: bool = False
+    async_products: bool = False
 
 
 class Format(Protocol):
@@ -103,8 +104,9 @@ class Matrix(NamedTuple):
     def packed_weights(self, chip: Chip, decode: Any, per_word: int) -> Weights:
         assert self.steps is not None
         width = self.data.shape[1] * per_word
-        layout = per_word, width // self.steps.shape[1], width, chip.pairs_bfloat16, chip.doubles_operands
-        return Weights(self.data, self.scales, 0, decode, self.steps, self.zeros, *layout)
+        layout = per_word, width // self.steps.shape[1], width
+        traits = chip.pairs_bfloat16, chip.doubles_operands, chip.async_products
+        return Weights(self.data, self.scales, 0, decode, self.steps, self.zeros, *layout, *traits)
 
     def rows(self, selection: slice | Tensor) -> "Matrix":
         return _combined([self], lambda parts: parts[0][selection])

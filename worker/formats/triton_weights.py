@@ -53,7 +53,12 @@ def add_unpacked(weights: Weights, tile: tl.tensor, inputs: tl.tensor, sums: tl.
     if len(sums.shape) > 2:
         SLICES: tl.constexpr = sums.shape[0]
         tile, inputs = sliced(_dealt(weights, tile, SLICES), SLICES), sliced(_dealt(weights, inputs, SLICES), SLICES)
-    return add_products(tile, inputs, sums)
+    sums = add_products(tile, inputs, sums)
+    if weights.async_products and len(sums.shape) == 2 and inputs.shape[0] >= 16:
+        # Triton would let the product run on into the loop's next round. ptxas before 13.3 then decodes the next tile
+        # into registers that the product has yet to read.
+        tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, is_pure=False, pack=1)
+    return sums
 
 
 @triton.jit
