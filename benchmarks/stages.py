@@ -1,4 +1,4 @@
-"""Times a full batch on the CPU, on one rank and on pipeline stages. Every rank has one thread and random weights.
+"""Times a full batch on one rank and on pipeline stages. Every rank has one thread and random weights.
 
 The one rank runs in this process. With RAY_ADDRESS set, the stages run on that cluster.
 """
@@ -28,6 +28,7 @@ def tokens_per_s(llm: LLM, count: int, num_prompt: int, num_output: int) -> floa
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--stages", type=int, default=2)
     parser.add_argument("--partition", type=int, nargs="+", help="the layers of each stage")
     parser.add_argument("--runs", type=int, default=3)
@@ -35,8 +36,9 @@ def main() -> None:
     arguments = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"  # which ranks on Ray take over
     torch.set_num_threads(1)
-    settings = {"load_format": "dummy", "skip_tokenizer_init": True, "enable_prefix_caching": False, "device": "cpu"}
-    settings |= {"max_model_len": 2048, "max_num_batched_tokens": 1024}
+    settings = {"load_format": "dummy", "skip_tokenizer_init": True, "enable_prefix_caching": False}
+    settings |= {"max_model_len": 2048, "max_num_batched_tokens": 1024, "num_gpu_blocks_override": 1024}
+    settings |= {"device": arguments.device}
     split = {"pipeline_parallel_size": arguments.stages, "pipeline_layer_partition": arguments.partition}
     with (
         LLM(arguments.model, **settings, distributed_executor_backend="uni") as alone,

@@ -79,6 +79,20 @@ def test_experts(name, num_tokens, dtype):
     assert relative_error(*outs) < (1e-5 if dtype == torch.float32 else 2e-2)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("num_tokens", [80, 200, 400, 4000])
+@pytest.mark.parametrize("name", ["int4-in-pairs", "mxfp4"])
+def test_experts_that_fill_the_gpu_give_the_same_right_result_every_time(name, num_tokens):
+    """A race between a tile's decoding and its product shows only where programs compete."""
+    torch.manual_seed(0)
+    up, down = (MATRICES[name](*shape) for shape in ((16 * 2048, 2880), (16 * 2880, 1024)))
+    inputs, scores = (torch.randn(num_tokens, size, device=DEVICE).bfloat16() for size in (2880, 16))
+    operands = inputs, scores, RoutingSpec(4), Experts(Linear(up, None, Epilogue("silu", True)), Linear(down), 16)
+    first, *others = (mix(launcher(), *operands, accumulate=False) for _ in range(20))
+    assert all(torch.equal(first, each) for each in others)
+    assert relative_error(first, mix(TORCH, *operands, accumulate=False)) < 2e-2
+
+
 @pytest.mark.parametrize("num_tokens", [1, 7])
 @pytest.mark.parametrize("name", ["int4-act-order", "nvfp4"])
 def test_whole_experts(name, num_tokens):
