@@ -1,5 +1,7 @@
 """Products with packed matrices, against their torch forms."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from paceline.worker.formats.fp4 import MXFP4, NVFP4
 from paceline.worker.formats.integers import Integers
 from paceline.worker.formats.matrix import stack_experts
 from paceline.worker.formats.packing import Shard, equal_groups
+from paceline.worker.ops import triton_experts
 from paceline.worker.ops.epilogue import Epilogue
 from paceline.worker.ops.experts import Experts
 from paceline.worker.ops.linear import Linear, linear
@@ -68,19 +71,22 @@ def test_a_low_and_deep_matrix_is_split(name, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("num_tokens", [1, 7])
+@pytest.mark.parametrize("num_tokens", [1, 7, 9])
 @pytest.mark.parametrize("name", MATRICES)
-def test_experts(name, num_tokens, dtype):
+def test_experts(name, num_tokens, dtype, monkeypatch):
+    """The most tokens take them widened."""
     torch.manual_seed(0)
+    monkeypatch.setattr(triton_experts, "widened", widened := Mock(wraps=triton_experts.widened))
     up, down = (stack_experts([MATRICES[name](*shape) for _ in range(4)]) for shape in ((192, 128), (128, 96)))
     inputs, scores = (torch.randn(num_tokens, size, device=DEVICE).to(dtype) for size in (128, 4))
     operands = inputs, scores, RoutingSpec(2), Experts(Linear(up, None, Epilogue("silu", True)), Linear(down), 4)
-    outs = (mix(form, *operands, accumulate=False) for form in (launcher(), TORCH))
+    outs = (mix(form, *operands, accumulate=False) for form in (launcher(most_packed_pairs=4), TORCH))
     assert relative_error(*outs) < (1e-5 if dtype == torch.float32 else 2e-2)
+    assert widened.called == (num_tokens == 9)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("num_tokens", [80, 200, 400, 4000])
+@pytest.mark.parametrize("num_tokens", [80, 200, 2000, 4000])
 @pytest.mark.parametrize("name", ["int4-in-pairs", "mxfp4"])
 def test_experts_that_fill_the_gpu_give_the_same_right_result_every_time(name, num_tokens):
     """A race between a tile's decoding and its product shows only where programs compete."""

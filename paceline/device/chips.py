@@ -1,5 +1,6 @@
 """The one table of what each chip has and how kernels are launched on it. No other module tests for a chip."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
@@ -87,6 +88,7 @@ class Chip:
     packed_tiles: Tiles  # likewise, for matrices and experts whose weights are packed into words
     packed_expert_tiles: Tiles = field(default_factory=dict)  # in their place, for the experts of several tokens
     most_packed_tokens: int = 256  # with more, such a matrix is widened for the BLAS
+    most_packed_pairs: float = math.inf  # with more tokens for each expert, they are widened too
     delta_tiles: DeltaTiles
     blas: str | None = None  # as `torch.backends.cuda.preferred_blas_library` names it; None leaves it to torch
     environment: Mapping[str, str] = field(default_factory=dict)
@@ -284,9 +286,9 @@ _HOPPER = replace(
         8: Tile(64, 128, 4, 4),
         32: Tile(64, 128, 4, 5),
         64: Tile(128, 64, 4, 4),
-        128: Tile(128, 64, 4, 3),
-        256: Tile(128, 64, 8, 4),
+        128: Tile(128, 64, 4, 4),  # two fit a compute unit, so that one multiplies while the other decodes
     },
+    most_packed_pairs=512,
     delta_tiles=DeltaTiles(Tile(16, 0, 2, 1), Tile(8, 0, 1, 1), Tile(0, 0, 4, 1), Tile(64, 64, 4, 2)),
 )
 CPU = Chip(

@@ -27,9 +27,10 @@ class Weights(NamedTuple):
     per_word: int = 1
     run: int = 0  # how many inputs share a step and a zero, a power of two
     width: int = 0  # the inputs: as a constant, it tells the compiler how rows are aligned
-    pairs_bfloat16: bool = False  # these three as in `Chip`
+    pairs_bfloat16: bool = False  # these four as in `Chip`
     doubles_operands: bool = False
     async_products: bool = False
+    inline_ptx: bool = False
 
 
 class Format(Protocol):
@@ -105,7 +106,7 @@ class Matrix(NamedTuple):
         assert self.steps is not None
         width = self.data.shape[1] * per_word
         layout = per_word, width // self.steps.shape[1], width
-        traits = chip.pairs_bfloat16, chip.doubles_operands, chip.async_products
+        traits = chip.pairs_bfloat16, chip.doubles_operands, chip.async_products, chip.inline_ptx
         return Weights(self.data, self.scales, 0, decode, self.steps, self.zeros, *layout, *traits)
 
     def rows(self, selection: slice | Tensor) -> "Matrix":

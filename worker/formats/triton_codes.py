@@ -26,7 +26,7 @@ def integers(weights: Weights, words: tl.tensor, steps: tl.tensor, zeros: tl.ten
         # As it stands, a code is a subnormal number. One step takes it to (code - zero) / 512, exactly.
         codes = _halves(pairs, steps.dtype)
         factor = tl.full(codes.shape, 2.0**15 if steps.dtype == tl.float16 else 2.0**124, steps.dtype)
-        values = tl.fma(codes, factor, _spread((zeros * -(2.0**-9)).to(steps.dtype), codes))
+        values = _paired_fma(weights, codes, factor, _spread((zeros * -(2.0**-9)).to(steps.dtype), codes))
         values *= _spread((steps * 512).to(steps.dtype), codes)
         result = values if values.dtype == dtype else narrowed(values.to(tl.float32), dtype)
     else:
@@ -58,6 +58,18 @@ def _floats(weights: Weights, words: tl.tensor, steps: tl.tensor, dtype: tl.cons
     else:
         codes = _joined(pairs << 16, pairs & -0x10000).to(tl.float32, bitcast=True)
         result = narrowed(codes * 2.0**126 * _spread(steps, codes), dtype, EXACT=True)
+    return result
+
+
+@triton.jit
+def _paired_fma(weights: Weights, codes: tl.tensor, factor: tl.tensor, term: tl.tensor) -> tl.tensor:
+    """Left to itself, NVIDIA's backend parts the pairs of bfloat16 wherever there are zeros, and joins them again."""
+    if weights.inline_ptx and codes.dtype == tl.bfloat16:
+        result = tl.inline_asm_elementwise(
+            "fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r", [codes, factor, term], tl.bfloat16, is_pure=True, pack=2
+        )
+    else:
+        result = tl.fma(codes, factor, term)
     return result
 
 

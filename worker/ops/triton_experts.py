@@ -16,12 +16,14 @@ from paceline.device.tiles import ceil_div, limit_for, power_of_2
 from paceline.device.triton_slices import empty_products, summed
 from paceline.device.triton_sync import await_inputs
 from paceline.worker.formats.matrix import Weights
+from paceline.worker.formats.plain import plain
 from paceline.worker.formats.triton_weights import add_unpacked, decoded, group_scales, row_scales, unpacked
 from paceline.worker.ops.epilogue import Epilogue
 from paceline.worker.ops.experts import Experts, Shared
 from paceline.worker.ops.linear import Linear
 from paceline.worker.ops.routing import ELSEWHERE, Routes
 from paceline.worker.ops.triton_epilogue import finished, weight_rows
+from paceline.worker.ops.triton_widen import widened
 
 _CHUNK = 1024
 _ELSEWHERE = tl.constexpr(ELSEWHERE)
@@ -79,11 +81,13 @@ def _multiply(launch: Launcher, inputs: Tensor, layer: Linear, groups: _Groups, 
         columns = order[groups.chosen.flatten()].view(len(inputs), -1)  # ELSEWHERE is a valid index: the last
         inputs, pairs_per_input = inputs.gather(1, columns).view(-1, order.shape[1]), 1
     num_experts, num_pairs, depth = groups.num_experts, groups.chosen.numel(), inputs.shape[1]
-    chip, tiles = launch.chip, launch.chip.expert_tiles
+    chip, tiles, every = launch.chip, launch.chip.expert_tiles, num_experts + groups.num_elsewhere
+    if layer.matrix.packed and power_of_2(len(groups.chosen)) * groups.chosen.shape[1] > chip.most_packed_pairs * every:
+        layer = layer._replace(matrix=plain(widened(launch, layer.matrix, inputs)))
     if layer.matrix.packed:  # a lone token's experts are as few as dense matrices
         tiles = (groups.members is not None and chip.packed_expert_tiles) or chip.packed_tiles
     # Most experts should fit into one tile of pairs, so that their weights are read once.
-    rows = limit_for(tiles, 1.25 * num_pairs / (num_experts + groups.num_elsewhere))
+    rows = limit_for(tiles, 1.25 * num_pairs / every)
     tile, weights = tiles[rows], layer.matrix.weights(launch)
     if weights.group:  # scales by groups need a second set of sums
         tile = tile._replace(rows=min(tile.rows, 128))

@@ -1,4 +1,4 @@
-"""Widens a packed matrix for the vendor's BLAS. With many tokens, that is cheaper than decoding it for each tile."""
+"""Widens a packed matrix for a plain product. With many tokens, that is cheaper than decoding it for each tile."""
 
 import triton
 import triton.language as tl
