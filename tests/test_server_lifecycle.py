@@ -137,6 +137,28 @@ def test_the_driver_does_not_outlive_the_front_end(model):
         await_gone([driver])
 
 
+def test_a_driver_stops_quietly_even_if_it_is_told_to_within_a_finalizer(tmp_path):
+    program = """if True:
+    import sys, time
+    from paceline.server import driver_process
+
+    class Garbage:
+        def __del__(self):
+            print(flush=True)
+            time.sleep(60)
+
+    driver_process.Driver = lambda *_, **__: (Garbage() is None) or time.sleep(60)
+    driver_process.main(sys.argv[1], "20", "")
+    """
+    with subprocess.Popen(
+        [sys.executable, "-c", program, f"ipc://{tmp_path}/l"], stdin=-1, stdout=-1, stderr=-1
+    ) as child:
+        child.stdin.write(b'{"model": "m"}\n')
+        child.stdin.flush()
+        child.stdout.readline()
+        assert child.communicate()[1] == b"" and child.returncode == 0
+
+
 def test_a_start_that_fails_names_the_cause(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for arguments, message in [

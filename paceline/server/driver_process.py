@@ -28,6 +28,7 @@ _STEP_WAIT_S = 0.002  # a new request waits this long at most to be seen
 _IDLE_WAIT_MS = 100
 _SIGNS_OF_LIFE = 10  # within each step_timeout_s, for which the front end waits
 _CLOSE_TIMEOUT_S = 20
+_REPEAT_STOP_S = 0.1
 _STOP = signal.SIGUSR2
 
 
@@ -36,6 +37,7 @@ def main(address: str, log_level: str, log_prefix: str) -> None:
     _outlast_signals()
     config = msgspec.json.decode(sys.stdin.buffer.readline(), type=EngineConfig)
     signal.signal(_STOP, lambda *_: sys.exit())
+    sys.unraisablehook = _repeat_a_lost_stop
     threading.Thread(target=_stop_at_end_of_input, daemon=True).start()
     with zmq.Context() as context, context.socket(zmq.PAIR) as link:
         link.hwm, link.linger = 0, 1000
@@ -95,9 +97,21 @@ def _outlast_signals() -> None:
 
 def _stop_at_end_of_input() -> None:
     os.read(sys.stdin.fileno(), 1)
-    signal.pthread_kill(threading.main_thread().ident or 0, _STOP)  # a signal also interrupts a long start-up
+    _stop()
     time.sleep(_CLOSE_TIMEOUT_S)
     os._exit(1)
+
+
+def _stop() -> None:
+    signal.pthread_kill(threading.main_thread().ident or 0, _STOP)  # a signal also interrupts a long start-up
+
+
+def _repeat_a_lost_stop(unraisable: "sys.UnraisableHookArgs") -> None:
+    """Python discards the exit if the signal meets a finalizer, of which start-up's collection runs thousands."""
+    if unraisable.exc_type is SystemExit:
+        threading.Timer(_REPEAT_STOP_S, _stop).start()
+    else:
+        sys.__unraisablehook__(unraisable)
 
 
 if __name__ == "__main__":
