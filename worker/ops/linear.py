@@ -13,7 +13,7 @@ from paceline.worker.formats.plain import plain
 from paceline.worker.ops.epilogue import Epilogue, activate
 from paceline.worker.ops.norm import Norm, normalize
 
-_FEW_ROWS = 64  # up to here Intel CPUs multiply faster with the weights on the left, where they are not repacked
+_FEW_ROWS = 64  # up to here some CPUs multiply faster with the weights on the left, where they are not repacked
 
 
 class Corrections(NamedTuple):
