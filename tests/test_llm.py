@@ -247,6 +247,7 @@ def test_the_cache_is_no_larger_than_its_requests_or_a_gibibyte(small, smol):
 def test_numpy_values_torch_types_and_none_are_taken(tiny):
     with LLM(tiny()[0], dtype=torch.float32, max_num_seqs=np.int64(2), enforce_eager=None, **CPU) as llm:
         assert len(reply(llm, {"prompt_token_ids": np.arange(3)}, max_tokens=np.int32(2)).token_ids) == 2
+        assert len(reply(llm, {"prompt_token_ids": list(np.arange(3))}, max_tokens=2).token_ids) == 2
         assert llm.generate([], use_tqdm=False) == []
 
 

@@ -5,8 +5,9 @@ import itertools
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError
-from typing import Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
+import msgspec
 from msgspec import Struct, structs
 
 from paceline.checkpoint.pooling import Pooling
@@ -75,6 +76,7 @@ class Intake:
         self._tokenizer, self._sampling_defaults, self._pooling = checkpoint
         self._check_room = check_room
         self._ids = itertools.count()
+        self._token_list: Any = list[Annotated[int, msgspec.Meta(ge=0, lt=info.vocab_size)]]
         self._eos_ids = set(info.eos_token_ids)
         if self._tokenizer is not None and self._tokenizer.eos_token_id is not None:
             self._eos_ids.add(self._tokenizer.eos_token_id)
@@ -228,9 +230,12 @@ class Intake:
             raise RequestError(f"prompt_token_ids must be a list of integers, not {type(tokens).__name__}", "prompt")
         tokens = tokens.tolist() if hasattr(tokens, "tolist") else list(tokens)
         self._check_length(len(tokens), needs_room=item.params.max_tokens != 0 and item.pool_from is None)
-        if set(map(type, tokens)) - {int}:
-            tokens = [check_integer("prompt: each of prompt_token_ids", token, 0) for token in tokens]
-        self.check_vocabulary("prompt", (min(tokens), max(tokens)))
+        try:
+            tokens = msgspec.convert(tokens, self._token_list)
+        except msgspec.ValidationError:  # this slower way takes numpy's integers too, and names the cause
+            name = "prompt: each of prompt_token_ids"
+            tokens = [token if type(token) is int else check_integer(name, token, 0) for token in tokens]
+            self.check_vocabulary("prompt", tokens)
         return text, tokens, salt
 
     def _check_length(self, num_tokens: int, needs_room: bool) -> None:
