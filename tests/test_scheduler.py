@@ -203,6 +203,18 @@ def test_a_plan_stops_at_the_last_useful_step():
     assert [plan.num_steps for plan in rig.plans] == [8, 3]
 
 
+@pytest.mark.parametrize(
+    ("lengths", "counts"),
+    [((3000, 2000), [[3000], [2000]]), ((3000, 5000), [[3000], [4096], [904]]), ((1000, 5000), [[3096, 1000], [1904]])],
+)
+def test_a_prompt_is_cut_only_to_fill_a_step_that_is_far_from_full(lengths, counts):
+    rig = Rig(max_model_len=8192, num_blocks=4096, max_num_batched_tokens=4096, enable_prefix_caching=False)
+    for index, length in enumerate(lengths):
+        rig.add(index, [index] * length, max_tokens=1)
+    rig.drain()
+    assert [plan.counts.tolist() for plan in rig.plans] == counts
+
+
 def test_a_plan_is_one_step_while_a_prefill_continues():
     rig = Rig(num_scheduler_steps=8, max_num_batched_tokens=8)
     rig.add(0, [1] * 20, max_tokens=8)
