@@ -1,6 +1,6 @@
 """What a step computes, as every mixer sees it. The device derives the batch anew from the slots each step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torch import Tensor
@@ -57,3 +57,15 @@ class Batch(NamedTuple):
     rows: Rows
     tokens: Tokens
     shape: Shape
+
+    def ends(self) -> "Batch":
+        """The same step, in which each prompt's row has only its last two tokens. With one it would be decoding."""
+        rows, skipped = self.rows, (self.rows.counts - 2).clamp_(min=0)
+        rows = rows._replace(
+            starts=rows.starts + skipped, positions=rows.positions + skipped, counts=rows.counts - skipped
+        )
+        prefills = [
+            Prefill(row, start + length - 2, 2, position + length - 2)
+            for row, start, length, position in self.shape.prefills
+        ]
+        return Batch(rows, self.tokens, replace(self.shape, prefills=tuple(prefills)))

@@ -18,7 +18,7 @@ ROWS = [row(330), row(0), row(17, count=0), row(63), row(0, count=37), row(75, c
 
 
 def check_attention(
-    backend, heads, dtype, window=0, rows=ROWS, launch=None, captured=False, cache_dtype=None, sinks=None
+    backend, heads, dtype, window=0, rows=ROWS, launch=None, captured=False, cache_dtype=None, sinks=None, ends=False
 ):
     """Compares with the formula in float64, over a cache that is NaN wherever no row may read."""
     launch, state, kind = (
@@ -49,9 +49,11 @@ def check_attention(
         queries = qkv[start : start + each["count"]].unflatten(1, (-1, heads.size))[:, : heads.num_queries]
         expected[start] = formula(queries, *vectors.unbind(1), heads, window, sinks)
         start += max(each["count"], 1)
-    out = core(qkv, cache, batch, sinks)
+    if ends:
+        core.begin_step(batch.ends())
+    out, checked = core(qkv, cache, batch, sinks), slice(-1 if ends else 0, None)
     for start, wanted in expected.items():
-        assert_close(out[start : start + len(wanted)], wanted)
+        assert_close(out[start : start + len(wanted)][checked], wanted[checked])
     return core
 
 
@@ -91,6 +93,13 @@ def test_a_sink_counts_once_however_a_context_is_split(backend, dtype, window):
 )
 def test_every_backend_equals_the_formula(backend, dtype, num_queries, num_kv, size, window, softcap):
     check_attention(backend, Heads(num_queries, num_kv, size, size**-0.5, softcap), dtype, window)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("window", [0, 40])
+def test_a_step_narrowed_to_its_ends_has_each_rows_last_token(dtype, window):
+    core = check_attention("triton", Heads(4, 2, 32, 0.2), dtype, window, ends=True)
+    assert core.lists.num_tiles == 2
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

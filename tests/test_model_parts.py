@@ -1,10 +1,13 @@
 """What the worker's structure promises: ranges of layers, and one cache for layers of any size."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
 from paceline.attention.batch import Batch
 from paceline.attention.core import StateCache, TokenCache
+from paceline.attention.paged import torch_backends
 from paceline.cache_groups import FullGroup, StateGroup, WindowGroup, pages_per_block
 from paceline.checkpoint.description import read_model
 from paceline.checkpoint.files import weight_files
@@ -50,6 +53,25 @@ def test_two_ranges_of_layers_compute_what_the_whole_model_does(tiny, name):
     assert (first.head, last.embedding) == (None, None)
     assert not files[0].unread & files[1].unread
     assert any("layers.0." in each for each in files[1].unread) and any("layers.1." in each for each in files[0].unread)
+
+
+@pytest.mark.parametrize("name", ["llama-biased-tied", "gpt-oss"])
+def test_the_last_attention_of_a_long_step_is_only_for_the_ends_of_its_prompts(tiny, name, monkeypatch):
+    config = EngineConfig(model=tiny(name)[0], max_num_seqs=4)
+    spec, workload = read_model(config), Workload([Row(0, 1), Row(0, 20), Row(0, 2), Row(0, 7)], config.block_size)
+    launch, tensors = Launcher(CPU, 2, runs_triton=False), FileTensors(weight_files(config))
+    stepper = Stepper(Rank(config, spec, tensors, torch.float32, 64, launch, Collectives(HOST)))
+    stepper.apply(workload.plan(stepper.layout.groups))
+    stepper.allocate_cache(64, 64)
+    stepper.forward(workload.shape)
+    samples = stepper.scratch.samples.tokens[:4]
+    expected = stepper.hidden[samples]
+
+    monkeypatch.setattr(torch_backends, "prefill", spy := Mock(wraps=torch_backends.prefill))
+    stepper.forward(workload.shape, num_samples=4)
+    torch.testing.assert_close(stepper.hidden[samples], expected)
+    lengths = [[row.length for row in call.args[-1]] for call in spy.call_args_list]
+    assert lengths == [[20, 2, 7]] * (len(spec.layers) - 1) + [[2, 2, 2]]
 
 
 FULL, WINDOWED = TokenCache(64), TokenCache(64, window=8)

@@ -38,8 +38,8 @@ class Model:
     def forward(self, batch: Batch, hidden: Tensor, wanted: Tensor | None = None, only: Sequence[int] = ()) -> None:
         """Fills the caches, and takes `hidden`, [tokens, hidden_size], through the layers.
 
-        If only some tokens are `wanted`, the others leave as soon as the model's last cache has them. A warm-up may
-        ask for `only` some of the sublayers.
+        If only the samples' tokens are `wanted`, the others leave as soon as the model's last cache has them. A warm-up
+        may ask for `only` some of the sublayers.
         """
         wanted = wanted if self.head and self.mixers else None
         for core in self.cores:
@@ -54,11 +54,14 @@ class Model:
         for sublayer in [self.sublayers[index] for index in only] or self.sublayers:
             for out in self._taps.get(sublayer, ()):
                 out[: len(current)] = current
-            inner = sublayer.begin(batch, current)
             if wanted is not None and sublayer.part is self.mixers[-1]:
+                self.mixers[-1].narrow_to_samples(batch)
+                inner = sublayer.begin(batch, current)
                 current, inner = hidden.index_select(0, wanted), inner.index_select(0, wanted)
                 if self.adapters:
                     self.adapters.begin_step(batch.tokens.slots.index_select(0, wanted))
+            else:
+                inner = sublayer.begin(batch, current)
             sublayer.finish(inner, current)
         if wanted is not None:
             hidden.index_copy_(0, wanted.long(), current)

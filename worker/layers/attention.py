@@ -69,6 +69,10 @@ class Attention(Mixer):
     def warm_up(self, max_model_len: int) -> None:
         self.core.warm_up(self._cache, max_model_len)
 
+    def narrow_to_samples(self, batch: Batch) -> None:
+        if batch.shape.prefills:
+            self.core.begin_step(batch.ends())
+
     def begin(self, batch: Batch, hidden: Tensor, norm: Norm | None) -> Tensor:
         launch, heads, padded = self._launch, self.core.kind.heads, self.core.new_qkv(batch.shape)
         qkv = linear(launch, hidden, self._qkv, norm, out=padded[: len(hidden)])

@@ -32,5 +32,8 @@ class Mixer(Part):
     def attach(self, memory: LayerMemory, max_model_len: int) -> None:
         """Gives it its cache. A first one serves for measuring, and the last for good."""
 
+    def narrow_to_samples(self, batch: Batch) -> None:
+        """Comes before `begin` in the model's last mixer, if only each row's last token will go on to `finish`."""
+
     def warm_up(self, max_model_len: int) -> None:
         """Prepares what inert steps do not reach, for all mixers that share its core."""
