@@ -63,7 +63,8 @@ class Planner:
         open_to_arrivals = not offline and table.has_vacancy
         # A mask needs the token before it confirmed, so a constrained row can be only one step ahead of the driver.
         masked = table.guided[slots] & (positions + counts >= table.length[slots])
-        is_short = more_to_read or masked.any()
+        # Rows that end their prompts here share a prefix only from the next plan on.
+        is_short = more_to_read or masked.any() or (chunks and self._prefixes.find(np.sort(slots)))
         num_steps = 1 if is_short else self._pacer.num_steps(len(slots), open_to_arrivals, num_draft_tokens > 0)
         limits, num_steps, num_draft_tokens = self._reserve_steps(slots, counts, num_steps, num_draft_tokens)
         self._pacer.record_plan(num_steps, num_draft_tokens > 0)

@@ -51,6 +51,16 @@ def test_a_salt_keeps_rows_apart(any_saving_pays):
     assert groups_of([[1] * 200] * 3, salts=["a", "b", "a"]) == {(192, 0, 2)}
 
 
+@pytest.mark.parametrize(("stems", "steps"), [((1, 1), [1, 8]), ((1, 2), [8, 8])])
+def test_rows_share_a_prefix_from_their_first_step_of_decoding(any_saving_pays, stems, steps):
+    rig = Rig(1024, 8192, block_size=16, num_scheduler_steps=8)
+    for index, stem in enumerate(stems):
+        rig.add(index, [stem] * 200 + [index] * 5, max_tokens=30)
+    first, second = rig.plan(), rig.plan()
+    assert [first.num_steps, second.num_steps] == steps
+    assert (second.prefixes is not None) == (stems == (1, 1))
+
+
 def test_a_small_saving_is_left():
     assert groups_of([[1] * 900] * 16) == set()
     assert groups_of([[1] * 900] * 24) == {(896, *range(24))}
