@@ -90,6 +90,7 @@ def test_a_split_product_adds_its_bias_and_residual_once(draw, splits, biased, a
         (200, (4096, 1024), False, (64, 128, 1)),
         (200, (4096, 4096), False, None),
         (100, (28672, 4096), True, (128, 128, 1)),
+        (100, (34816, 5120), True, None),
         (200, (28672, 4096), True, None),
         (300, (1024, 1024), False, None),
     ],

@@ -78,7 +78,7 @@ def _by_shape(launch: Launcher, products: Products, product: _Product) -> Tiling
         and (each.tile.rows > 16 or not product.narrow)
         and product.num_programs(each) <= launch.num_compute_units
     ]
-    if not product.narrow and _blas_is_faster(products, product, fitting):
+    if not product.narrow and _blas_is_faster(products, product, fitting, launch.num_compute_units):
         return None
     tiling = fitting[0] if fitting else products.crowded[most_tokens]
     # So low a tile spends its time on reading the inputs, of which a split reads only its own.
@@ -89,14 +89,16 @@ def _by_shape(launch: Launcher, products: Products, product: _Product) -> Tiling
     return _in_bytes(product, tiling._replace(tile=tiling.tile._replace(columns=columns)))
 
 
-def _blas_is_faster(products: Products, product: _Product, fitting: list[Tiling]) -> bool:
+def _blas_is_faster(products: Products, product: _Product, fitting: list[Tiling], num_units: int) -> bool:
     """It is better at sheer arithmetic, which a folded activation makes up for only at first."""
     if product.num_tokens <= products.always_faster_tokens:
         return False
     if product.itemsize > 2:  # float32 has no matrix instructions of its precision
         return True
     if product.epilogue.activation is not None:
-        return not fitting and product.num_tokens > products.activated_tokens
+        in_last_round = product.num_programs(products.crowded[products.activated_tokens]) % num_units
+        ends_idle = 0 < in_last_round < num_units / 4  # most units would wait for a few tiles
+        return not fitting and (product.num_tokens > products.activated_tokens or ends_idle)
     if not fitting:
         return True
     return product.depth >= products.blas_depth and fitting[0].tokens * fitting[0].tile.rows >= products.blas_tile_sums
