@@ -264,7 +264,8 @@ _HOPPER = replace(
     dense_prefill=True,
     dependent_launch=True,
     prefill_tiles={
-        256: Tile(64, 64, 4, 2),
+        128: Tile(64, 64, 4, 2),
+        256: Tile(64, 64, 4, 5),  # the pages' numbers take about half of the stages
         512: Tile(128, 64, 8, 2),
         1024: Tile(64, 32, 8, 2),
         2048: Tile(16, 16, 4, 1),
