@@ -202,7 +202,10 @@ class Scheduler:
         if result.num_drafted:
             self._counters.update(draft_tokens=result.num_drafted, accepted_draft_tokens=num_tokens - num_rows)
         if num_rows and (result.step > 0 or not flight.prefills):
-            self._pacer.record_step(result.duration_s, flight.plan.num_draft_tokens > 0, num_tokens / num_rows)
+            plan = flight.plan
+            self._pacer.record_step(
+                result.duration_s, plan.num_draft_tokens > 0, len(plan.slots), num_tokens / num_rows
+            )
 
     def _retire(self) -> None:
         self._flights.popleft()

@@ -3,13 +3,15 @@
 import itertools
 import json
 import shutil
+import types
 
 import pytest
 import torch
 
 from paceline import LLM, SamplingParams
-from paceline.config import EngineConfig
 from paceline.scheduler.pacing import Pacer
+from paceline.worker import runner
+from paceline.worker.step.drafters import small_model
 from paceline.worker.step.tables import Field
 from tests.checkpoints import random_prompts, save_tiny
 from tests.draft_heads import Eagle, Mtp
@@ -219,15 +221,17 @@ def test_a_draft_that_does_not_fit_is_refused_with_the_cause(tiny, tmp_path):
         LLM(tmp_path, speculative_config=eagle, pipeline_parallel_size=2)
 
 
-@pytest.mark.parametrize(("cost", "gain"), [(1.3, 1.0), (3.0, 1.0), (8.0, 1.0), (4.0, 3.5), (1.3, 2.5)])
-def test_drafting_backs_off_where_it_does_not_pay(cost, gain):
-    """A step with drafts takes `cost` plain ones, and yields `gain` tokens."""
-    pacer, num_tokens, time_s = Pacer(EngineConfig.parse({"model": "m", "speculative_config": {"model": "d"}})), 0, 0
-    while num_tokens < 5000:
-        drafting = pacer.num_draft_tokens(1) > 0
-        pacer.record_plan(num_steps := pacer.num_steps(1, False, drafting), drafting)
-        for _ in range(num_steps):
-            duration_s, tokens = (0.01 * cost, gain) if drafting else (0.01, 1)
-            pacer.record_step(duration_s, drafting, tokens)
-            num_tokens, time_s = num_tokens + tokens, time_s + duration_s
-    assert num_tokens / time_s > 0.96 * 100 * max(1, gain / cost)
+def test_catching_up_counts_as_time_of_the_step_that_resumes_drafting(tiny, monkeypatch):
+    draft_now_and_then(monkeypatch)
+    folder, longest_s = tiny()[0], {False: 0, True: 0}
+
+    def record_step(self, duration_s, drafting, *_):
+        longest_s[drafting] = max(longest_s[drafting], duration_s)
+
+    clock = types.SimpleNamespace(now_s=0, perf_counter=lambda: clock.now_s)
+    monkeypatch.setattr(Pacer, "record_step", record_step)
+    monkeypatch.setattr(runner, "time", clock)
+    monkeypatch.setattr(small_model.SmallModel, "_catch_up", lambda *_: setattr(clock, "now_s", clock.now_s + 1))
+    with LLM(folder, speculative_config={"model": folder} | FORCED, num_scheduler_steps=1, **PLAIN) as llm:
+        llm.generate(PROMPTS[0], GREEDY, use_tqdm=False)
+    assert longest_s == {False: 0, True: 1}

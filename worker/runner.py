@@ -128,10 +128,10 @@ class Runner:
             self._stream = torch.cuda.current_stream(self._device)
 
     def _launch(self, plan: Plan) -> Iterator[_Launched | Stall]:
+        start = _Mark(self._stream)  # the first step's time includes a drafter's catching up
         steps = self._stage.begin(plan)
-        end = _Mark(self._stream)
         for step in range(plan.num_steps):
-            start = end if self._stream else _Mark(None)
             while isinstance(readout := next(steps), Stall):
                 yield readout
             yield _Launched(step, step == plan.num_steps - 1, readout, start, end := _Mark(self._stream))
+            start = end if self._stream else _Mark(None)
