@@ -1,6 +1,5 @@
 """Decides how many steps a plan runs, and whether they draft, from what steps have cost and drafts have gained."""
 
-import enum
 import math
 from collections import defaultdict
 
@@ -13,13 +12,8 @@ CLOSED_BUDGET_S = 0.040  # nobody can be admitted: this only bounds the steps th
 # Plans are short under speculation, to follow a reply in and out of copying, and to end soon after it does.
 SPECULATIVE_STEPS = {False: 4, True: 2}  # by whether the plan drafts
 PROBE_INTERVAL_STEPS = 12
-PROBING_SHARE = 0.02  # of the time; a step that drafts in vain with a model can cost several plain ones
-
-
-class _Step(enum.Enum):
-    PLAIN = enum.auto()
-    DRAFTING = enum.auto()
-    RESUMING = enum.auto()  # the first to draft after plain ones, on which the drafter may have to catch up
+# Drafts may lose only what they have as credit, in plain steps. They earn it by saving time, and a little in every step.
+FIRST_CREDIT, CREDIT_PER_STEP, MAX_CREDIT = 4.0, 0.02, 16.0
 
 
 class Pacer:
@@ -33,20 +27,20 @@ class Pacer:
         is_cheap = speculation is None or speculation.kind == "ngram"
         self._highest_cost = 1 + config.num_draft_tokens / 2 if is_cheap else math.inf
         self._step_s: dict[bool, float] = {}  # by whether the step verified drafts
-        # By the bits in the number of rows: beside a plain step of many more rows, drafts would seem to cost nothing.
-        self._times_s: defaultdict[int, dict[_Step, float]] = defaultdict(dict)
-        self._drafted_last = False
+        # The same by the bits in the number of rows. Beside a plain step of many more rows, drafts would seem free.
+        self._like_steps_s: defaultdict[int, dict[bool, float]] = defaultdict(dict)
         self._tokens_per_row = 1.0 + config.num_draft_tokens
+        self._credit = FIRST_CREDIT
         self._steps_since_draft = 0
+        self._drafted_last = False
 
     def num_draft_tokens(self, num_rows: int) -> int:
         """Drafts while that pays, and now and then to learn whether it would."""
         if not self._fits_drafts(num_rows):
             return 0
-        if self._adaptive and _Step.PLAIN not in self._times_s[num_rows.bit_length()]:  # first learn what that costs
+        if self._adaptive and (self._credit < 0 or False not in self._like_steps_s[num_rows.bit_length()]):
             return 0
-        loss = self._cost(_Step.RESUMING, num_rows) - self._tokens_per_row
-        probing = self._steps_since_draft >= max(PROBE_INTERVAL_STEPS, loss / PROBING_SHARE)
+        probing = self._steps_since_draft >= PROBE_INTERVAL_STEPS
         return self._max_draft_tokens if probing or self._drafts_pay(num_rows) else 0
 
     def num_steps(self, num_rows: int, open_to_arrivals: bool, drafting: bool) -> int:
@@ -63,29 +57,28 @@ class Pacer:
 
     def record_step(self, duration_s: float, drafting: bool, num_rows: int, tokens_per_row: float) -> None:
         """Takes in a step in which every row decoded."""
-        duration_s = max(duration_s, 1e-6)
-        step = _Step.PLAIN if not drafting else _Step.DRAFTING if self._drafted_last else _Step.RESUMING
-        times_s, self._drafted_last = self._times_s[num_rows.bit_length()], drafting
-        times_s[step] = _smoothed(times_s.get(step), duration_s)
-        self._step_s[drafting] = _smoothed(self._step_s.get(drafting), duration_s)
+        duration_s, like_s = max(duration_s, 1e-6), self._like_steps_s[num_rows.bit_length()]
+        _smooth(self._step_s, drafting, duration_s)
+        # The first step to draft again may wait for the drafter to catch up, and then says nothing of the next ones.
+        if not drafting or self._drafted_last or duration_s < like_s.get(True, 0):
+            _smooth(like_s, drafting, duration_s)
         if drafting:
             self._tokens_per_row = 0.8 * self._tokens_per_row + 0.2 * tokens_per_row
+            self._credit += tokens_per_row - self._cost(duration_s, num_rows)
+        self._credit, self._drafted_last = min(self._credit + CREDIT_PER_STEP, MAX_CREDIT), drafting
 
     def _fits_drafts(self, num_rows: int) -> bool:
         return self._max_draft_tokens > 0 and num_rows * (1 + self._max_draft_tokens) <= self._max_tokens
 
     def _drafts_pay(self, num_rows: int) -> bool:
-        # While it only probes, every step with drafts resumes, and the time of the others grows stale.
-        cost = min(self._cost(_Step.DRAFTING, num_rows), self._cost(_Step.RESUMING, num_rows))
-        return not self._adaptive or self._tokens_per_row > max(cost, 1.02)
+        duration_s = self._like_steps_s[num_rows.bit_length()].get(True, 0)  # what is unknown gets tried
+        return not self._adaptive or self._tokens_per_row > max(self._cost(duration_s, num_rows), 1.02)
 
-    def _cost(self, step: _Step, num_rows: int) -> float:
-        """In plain steps. One that is unknown is taken for cheap, so that it gets tried."""
-        times_s = self._times_s[num_rows.bit_length()]
-        if step not in times_s or _Step.PLAIN not in times_s:
-            return 1.0
-        return min(times_s[step] / times_s[_Step.PLAIN], self._highest_cost)
+    def _cost(self, duration_s: float, num_rows: int) -> float:
+        """In plain steps."""
+        plain_s = self._like_steps_s[num_rows.bit_length()].get(False)
+        return min(duration_s / plain_s, self._highest_cost) if plain_s else 1.0
 
 
-def _smoothed(mean: float | None, latest: float) -> float:
-    return latest if mean is None else 0.75 * mean + 0.25 * latest
+def _smooth(times_s: dict[bool, float], drafting: bool, duration_s: float) -> None:
+    times_s[drafting] = 0.75 * times_s.get(drafting, duration_s) + 0.25 * duration_s

@@ -1,6 +1,7 @@
 """The pacer drafts where that pays, and loses little where it does not."""
 
 import collections
+import random
 import statistics
 
 import pytest
@@ -14,8 +15,9 @@ def pacer():
     return Pacer(EngineConfig.parse({"model": "m", "speculative_config": {"model": "d"}}))
 
 
-def speedup(pacer, cost, gain, *, catching_up=0, num_rows=1, num_tokens=5000):
-    """A step with drafts takes `cost` plain ones and yields `gain` tokens. After a plain one, it takes longer."""
+def speedup(pacer, cost, *gains, catching_up=0, num_rows=1, num_tokens=5000):
+    """A step with drafts takes `cost` plain ones and yields one of `gains`. After a plain one, it takes longer."""
+    choose = random.Random(0).choice
     plain_s, plans, num_made, num_spent, drafted = 0.005 * num_rows, collections.deque(), 0, 0, False
     while num_made < num_tokens:
         while len(plans) < 2:
@@ -24,7 +26,7 @@ def speedup(pacer, cost, gain, *, catching_up=0, num_rows=1, num_tokens=5000):
             pacer.record_plan(*plans[-1])
         num_steps, drafting = plans.popleft()
         for _ in range(num_steps):
-            spent, made = (cost + catching_up * (not drafted), gain) if drafting else (1, 1)
+            spent, made = (cost + catching_up * (not drafted), choose(gains)) if drafting else (1, 1)
             pacer.record_step(plain_s * spent, drafting, num_rows, made)
             num_made, num_spent, drafted = num_made + made, num_spent + spent, drafting
     return num_made / num_spent
@@ -34,6 +36,11 @@ def speedup(pacer, cost, gain, *, catching_up=0, num_rows=1, num_tokens=5000):
 @pytest.mark.parametrize(("cost", "gain"), [(1.3, 1), (3, 1), (8, 1), (2, 1.9), (4, 3.5), (1.3, 2.5), (3, 4)])
 def test_drafting_backs_off_where_it_does_not_pay(pacer, cost, gain, catching_up):
     assert speedup(pacer, cost, gain, catching_up=catching_up) > 0.96 * max(1, gain / cost)
+
+
+@pytest.mark.parametrize("cost", [2.8, 3, 3.2, 3.5])
+def test_luck_does_not_lead_it_into_losses(pacer, cost):
+    assert speedup(pacer, cost, 1, 1, 2, 5, 5, catching_up=3) > 0.97
 
 
 def test_drafting_resumes_once_it_pays_though_catching_up_is_dear(pacer):
