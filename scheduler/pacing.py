@@ -12,7 +12,7 @@ CLOSED_BUDGET_S = 0.040  # nobody can be admitted: this only bounds the steps th
 # Plans are short under speculation, to follow a reply in and out of copying, and to end soon after it does.
 SPECULATIVE_STEPS = {False: 4, True: 2}  # by whether the plan drafts
 PROBE_INTERVAL_STEPS = 12
-# Drafts may lose only what they have as credit, in plain steps. They earn it by saving time, and a little in every step.
+# Drafts may lose only their credit, in plain steps. They earn it by saving time, and a little in every step.
 FIRST_CREDIT, CREDIT_PER_STEP, MAX_CREDIT = 4.0, 0.02, 16.0
 
 
