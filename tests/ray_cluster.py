@@ -122,8 +122,8 @@ class RayCluster:
             # A bridge with no address of its own takes that of a port, and would change it as hosts come.
             _ip(
                 [],
-                f"link set {self._bridge} address 02:00:00:00:00:01 up",
                 f"addr add {self.host.ip}/24 dev {self._bridge}",
+                f"link set {self._bridge} address 02:00:00:00:00:01 up",
             )
 
     @contextlib.contextmanager
@@ -151,6 +151,9 @@ class RayCluster:
             f"link add {link} type veth peer name eth0 netns {holder.pid}",
             f"link set {link} master {self._bridge} up",
         )
+        # Unclosed sockets keep a namespace and its link alive. A link that outlived the bridge would leave this
+        # machine with IPv6 addresses alone, and every later Ray process would ask DNS for `localhost`.
+        self._stack.callback(_ip, [], f"link delete {link}")
         _ip(host.prefix, "link set lo up", f"addr add {host.ip}/24 dev eth0", "link set eth0 up")
         return host
 
