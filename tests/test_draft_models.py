@@ -47,16 +47,16 @@ def drafter_of(kind, tmp_path):
 
 def watch_drafts(llm):
     """A list that gains each row's tokens and its drafts, whenever it has any."""
-    stepper, seen = llm._driver._group._runner._stepper, []
-    propose, (tables, scratch) = stepper.drafter.propose, (stepper.tables, stepper.scratch)
+    rank, seen = llm._driver._group._runner, []
+    forward, tables, scratch = rank._graphs.forward, rank._stepper.tables, rank._stepper.scratch
 
-    def watched(shape):
-        propose(shape)
+    def watched(*arguments):
+        forward(*arguments)
         for slot, count in zip(tables.rows.slots.tolist(), scratch.row_drafts.tolist(), strict=True):
             length, tokens = tables.slots.records[slot, Field.LENGTH], tables.slots.tokens[slot].tolist()
             seen.extend([(tokens[:length], tokens[length : length + count])] * bool(count))
 
-    stepper.drafter.propose = watched
+    rank._graphs.forward = watched
     return seen
 
 
@@ -170,6 +170,22 @@ def test_graphs_draft_and_change_no_reply(tmp_path, kind):
         assert_same(llm.generate(PROMPTS, PARAMS, use_tqdm=False), one_rank_yields(tmp_path))
         stats = llm.stats()
     assert stats["accepted_draft_tokens"] > 10 and stats["compiles_after_warmup"] == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["small-llama", "small-mistral"])
+@torch.no_grad()
+def test_a_small_model_catches_up_in_graphs(tmp_path, monkeypatch, kind):
+    """Launched one by one, its kernels would take as long as dozens of steps."""
+    draft_now_and_then(monkeypatch)
+    speculation = (drafter := drafter_of(kind, tmp_path)).save(tmp_path) | FORCED
+    settings = PLAIN | {"device": "cuda", "dtype": "float32", "num_scheduler_steps": 2}
+    with LLM(tmp_path, speculative_config=speculation, **settings) as llm:
+        monkeypatch.setattr(small_model.SmallModel, "_forward", lambda *_: pytest.fail("a pass ran outside a graph"))
+        seen = watch_drafts(llm)
+        llm.generate(random_prompts(9, 21), SamplingParams(temperature=0, max_tokens=24), use_tqdm=False)
+    assert len(seen) >= 12
+    assert all(drafts == drafter.drafts(tokens, len(drafts)) for tokens, drafts in seen)
 
 
 @pytest.mark.parametrize("kind", ["qwen3.5", "small-llama"])

@@ -18,6 +18,7 @@ class Whole:
     def begin(self, plan: Plan) -> Iterator[Readout | Stall]:
         """Applies the plan. Each item launches a step, or stalls."""
         self._stepper.apply(plan)
+        self._stepper.drafter.begin_plan(plan, self._graphs.follow)
         return self._steps(plan)
 
     def _steps(self, plan: Plan) -> Iterator[Readout | Stall]:

@@ -1,6 +1,6 @@
 """Captures a step as two graphs, the forward pass by its tokens and the rest by its rows, and replays them.
 
-A drafter with a cache adds a third, in which it follows the step.
+A drafter with a cache adds a third, in which it reads what the model has read.
 """
 
 import logging

@@ -78,8 +78,7 @@ class Pass:
             first_token = int(self._starts[scoring.row] + scoring.position - 1 - plan.positions[scoring.row])
             prompt_scores.append(score_prompt(stepper, scoring, int(plan.slots[scoring.row]), first_token))
         pooled = sum_states(stepper, plan, self._starts) if plan.poolings else None
-        if stepper.drafter.note_step(plan):
-            self._graphs.follow(self.shape)
+        stepper.drafter.end_step(plan, self.shape, self._graphs.follow)
         return Readout(plan, table, self._scored, sample_scores, prompt_scores, pooled)
 
 

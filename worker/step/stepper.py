@@ -74,7 +74,6 @@ class Stepper:
             for plane in self.planes:
                 words = plane.view(torch.int64)  # which torch moves several times faster than bytes
                 words.index_copy_(0, targets, words.index_select(0, sources))
-        self.drafter.begin_plan(plan)
 
     def forward(self, shape: Shape, num_samples: int | None = None, abridged: bool = False) -> None:
         """Derives the batch from the tables and runs the model, to its end only for the samples if given.

@@ -1,5 +1,6 @@
 """What a step asks of a source of drafts."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
@@ -11,6 +12,8 @@ from paceline.device.launcher import Launcher
 from paceline.protocol import Plan
 from paceline.worker.step.scratch import Scratch
 from paceline.worker.step.tables import Tables
+
+Follow = Callable[[Shape], None]  # runs `Drafter.follow`, in a graph if there is one
 
 
 class Workspace(NamedTuple):
@@ -31,15 +34,16 @@ class Drafter:
     has_cache = False  # which `follow` fills
     reads_hidden = False  # of every token, at the model's end
 
-    def begin_plan(self, plan: Plan) -> None:
+    def begin_plan(self, plan: Plan, follow: Follow) -> None:
         """The tables have it."""
 
     def propose(self, shape: Shape) -> None:
         """Writes each row's drafts after its tokens, and their number into `row_drafts`."""
 
-    def note_step(self, plan: Plan) -> bool:
-        """Takes in that the plan's first step has run, and says whether `follow` is due."""
-        return self.has_cache
+    def end_step(self, plan: Plan, shape: Shape, follow: Follow) -> None:
+        """The plan's first step has run."""
+        if self.has_cache:
+            follow(shape)
 
     def follow(self, shape: Shape) -> None:
-        """Takes the step that the model has just finished into its own cache."""
+        """Takes tokens that the model has read into its own cache."""
