@@ -13,7 +13,7 @@ CLOSED_BUDGET_S = 0.040  # nobody can be admitted: this only bounds the steps th
 SPECULATIVE_STEPS = {False: 4, True: 2}  # by whether the plan drafts
 PROBE_INTERVAL_STEPS = 12
 # Drafts may lose only their credit, in plain steps. They earn it by saving time, and a little in every step.
-FIRST_CREDIT, CREDIT_PER_STEP, MAX_CREDIT = 4.0, 0.02, 16.0
+FIRST_CREDIT, CREDIT_PER_STEP, MAX_CREDIT = 4.0, 0.015, 8.0
 
 
 class Pacer:
@@ -59,11 +59,14 @@ class Pacer:
         """Takes in a step in which every row decoded."""
         duration_s, like_s = max(duration_s, 1e-6), self._like_steps_s[num_rows.bit_length()]
         _smooth(self._step_s, drafting, duration_s)
-        # The first step to draft again may wait for the drafter to catch up, and then says nothing of the next ones.
-        if not drafting or self._drafted_last or duration_s < like_s.get(True, 0):
+        # A change of kind takes time, which drafts pay for, and which says nothing of the next steps. The drafter may
+        # have to catch up, and a single step with drafts may be over before the host has the next plan ready.
+        changed = drafting != self._drafted_last
+        if not changed or duration_s < like_s.get(drafting, 0):
             _smooth(like_s, drafting, duration_s)
         if drafting:
             self._tokens_per_row = 0.8 * self._tokens_per_row + 0.2 * tokens_per_row
+        if drafting or changed:
             self._credit += tokens_per_row - self._cost(duration_s, num_rows)
         self._credit, self._drafted_last = min(self._credit + CREDIT_PER_STEP, MAX_CREDIT), drafting
 

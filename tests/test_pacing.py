@@ -15,8 +15,11 @@ def pacer():
     return Pacer(EngineConfig.parse({"model": "m", "speculative_config": {"model": "d"}}))
 
 
-def speedup(pacer, cost, *gains, catching_up=0, num_rows=1, num_tokens=5000):
-    """A step with drafts takes `cost` plain ones and yields one of `gains`. After a plain one, it takes longer."""
+def speedup(pacer, cost, *gains, catching_up=0, idling=0, num_rows=1, num_tokens=5000):
+    """A step with drafts takes `cost` plain ones and yields one of `gains`.
+
+    The first of them takes longer by `catching_up`, and the plain one after the last by `idling`.
+    """
     choose = random.Random(0).choice
     plain_s, plans, num_made, num_spent, drafted = 0.005 * num_rows, collections.deque(), 0, 0, False
     while num_made < num_tokens:
@@ -26,7 +29,7 @@ def speedup(pacer, cost, *gains, catching_up=0, num_rows=1, num_tokens=5000):
             pacer.record_plan(*plans[-1])
         num_steps, drafting = plans.popleft()
         for _ in range(num_steps):
-            spent, made = (cost + catching_up * (not drafted), choose(gains)) if drafting else (1, 1)
+            spent, made = (cost + catching_up * (not drafted), choose(gains)) if drafting else (1 + idling * drafted, 1)
             pacer.record_step(plain_s * spent, drafting, num_rows, made)
             num_made, num_spent, drafted = num_made + made, num_spent + spent, drafting
     return num_made / num_spent
@@ -41,6 +44,15 @@ def test_drafting_backs_off_where_it_does_not_pay(pacer, cost, gain, catching_up
 @pytest.mark.parametrize("cost", [2.8, 3, 3.2, 3.5])
 def test_luck_does_not_lead_it_into_losses(pacer, cost):
     assert speedup(pacer, cost, 1, 1, 2, 5, 5, catching_up=3) > 0.97
+
+
+def test_the_wait_after_a_step_with_drafts_counts_against_them(pacer):
+    assert speedup(pacer, 1.5, 1, idling=1) > 0.975
+
+
+def test_what_drafts_have_saved_is_not_all_lost_on_the_next_reply(pacer):
+    assert speedup(pacer, 3, 5) > 1.6
+    assert speedup(pacer, 3, 1, num_tokens=300) > 0.95
 
 
 def test_drafting_resumes_once_it_pays_though_catching_up_is_dear(pacer):
