@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import statistics
 import time
 
 from paceline import LLM, SamplingParams
@@ -36,15 +35,14 @@ TASKS = {
 
 
 def measure(llm: LLM, question: str, params: SamplingParams, num_runs: int) -> dict[str, float]:
-    """The rate is the median of replies in a row, each of which also pays for the empty steps after the one before."""
-    rates, before = [], llm.stats()
+    """Over several replies in a row. A median would hide the few in which drafts are tried again, and lose."""
+    before, start = llm.stats(), time.perf_counter()
     for _ in range(num_runs):
-        start = time.perf_counter()
-        (result,) = llm.chat([{"role": "user", "content": question}], params, use_tqdm=False)
-        rates.append(len(result.outputs[0].token_ids) / (time.perf_counter() - start))
+        llm.chat([{"role": "user", "content": question}], params, use_tqdm=False)
+    seconds = time.perf_counter() - start
     counts = {name: value - before[name] for name, value in llm.stats().items()}
     return {
-        "tokens_per_s": round(statistics.median(rates), 1),
+        "tokens_per_s": round(counts["generated_tokens"] / seconds, 1),
         "steps_a_token": round(1 - counts["accepted_draft_tokens"] / counts["generated_tokens"], 2),
         "acceptance": round(counts["accepted_draft_tokens"] / max(counts["draft_tokens"], 1), 2),
     }
@@ -64,6 +62,8 @@ def main() -> None:
         LLM(arguments.model, speculative_config=each, **settings) for each in (None, arguments.speculative_config)
     ]
     params = SamplingParams(temperature=arguments.temperature, seed=0, max_tokens=arguments.max_tokens)
+    for llm in engines:
+        measure(llm, "Hello.", params, 1)  # the first call compiles the chat template
     for task in arguments.tasks:
         plain, drafting = (measure(llm, TASKS[task], params, arguments.runs) for llm in engines)
         print(json.dumps({"task": task, "plain_tokens_per_s": plain["tokens_per_s"]} | drafting), flush=True)
