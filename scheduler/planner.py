@@ -14,8 +14,10 @@ from paceline.scheduler.requests import RequestState, WaitingQueue
 from paceline.scheduler.sharing import PrefixFinder
 from paceline.scheduler.slots import VACANT, Slots
 
-# A step this large already uses the device well, so no prompt is cut to fill it: whole chunks are read faster.
+# A step this large already uses the device well, so no long prompt is cut to fill it: whole chunks are read faster.
 WELL_FILLED_TOKENS = 2048
+# A shorter prompt gains nothing by being whole, and gaps in the steps would add up to more steps.
+LONG_PROMPT_TOKENS = 2048
 # Beside other requests, a prompt waits for memory rather than be read in smaller chunks than this.
 SMALLEST_CHUNK = 256
 
@@ -145,7 +147,7 @@ class Planner:
         if not fits(least) or self._cache.is_coming(prefix, length):
             return None
         well_filled = self._budget - room >= max(WELL_FILLED_TOKENS, self._budget // 2)
-        if unread > room and (not self._chunking or well_filled):
+        if unread > room and (not self._chunking or (well_filled and unread >= LONG_PROMPT_TOKENS)):
             return 0
         count = min(unread, room)
         while count > least and not fits(count):

@@ -205,9 +205,14 @@ def test_a_plan_stops_at_the_last_useful_step():
 
 @pytest.mark.parametrize(
     ("lengths", "counts"),
-    [((3000, 2000), [[3000], [2000]]), ((3000, 5000), [[3000], [4096], [904]]), ((1000, 5000), [[3096, 1000], [1904]])],
+    [
+        ((3000, 2500), [[3000], [2500]]),
+        ((3000, 5000), [[3000], [4096], [904]]),
+        ((1000, 5000), [[3096, 1000], [1904]]),
+        ((3000, 2000), [[3000, 1096], [904]]),
+    ],
 )
-def test_a_prompt_is_cut_only_to_fill_a_step_that_is_far_from_full(lengths, counts):
+def test_a_prompt_is_cut_to_fill_a_step_only_if_it_is_short_or_the_step_far_from_full(lengths, counts):
     rig = Rig(max_model_len=8192, num_blocks=4096, max_num_batched_tokens=4096, enable_prefix_caching=False)
     for index, length in enumerate(lengths):
         rig.add(index, [index] * length, max_tokens=1)
